@@ -1,0 +1,145 @@
+"""Every telemetry name, spelled once. Users' dashboards depend on these: add, never rename."""
+
+SCOPE = "otel_train"
+
+# Phases. A span is named "<phase>" or "<phase> <target>".
+ROOT = "step"
+RANK_SPAN = "rank"
+TAIL = "tail"
+HANG = "hang"
+DATA = "data"
+WEIGHT_SYNC = "weight_sync"
+GENERATE = "generate"
+TOOL = "tool"
+LOGPROBS = "logprobs"
+REWARD = "reward"
+FORWARD = "forward"
+BACKWARD = "backward"
+CLIP = "clip"
+OPTIMIZER = "optimizer"
+LOG = "log"
+EVAL = "eval"
+CHECKPOINT = "checkpoint"
+SLEEP = "sleep"
+WAKE = "wake"
+COMPILE = "compile"
+GC = "gc"
+WAIT = "wait"
+
+# In the order in which they occur in a step. Any other phase is a user's own.
+PHASES = (
+    *(DATA, WAKE, WEIGHT_SYNC, GENERATE, TOOL, SLEEP, LOGPROBS, REWARD, FORWARD, BACKWARD, CLIP, OPTIMIZER),
+    *(LOG, EVAL, CHECKPOINT, COMPILE, GC, WAIT),
+)
+# No span has this phase: it stands for the part of a step that none covers.
+UNEXPLAINED = "unexplained"
+
+# Resource
+RUN_ID = "train.run.id"
+RANK = "train.rank"
+WORLD_SIZE = "train.world_size"
+DEVICE_NAME = "train.device.name"
+JOB_ID = "train.job.id"
+LIBRARY_PREFIX = "train.library."
+SERVICE_NAME = "service.name"
+SERVICE_INSTANCE = "service.instance.id"
+HOST_NAME = "host.name"
+PROCESS_ID = "process.pid"
+
+# Every span
+PHASE = "train.phase"
+TARGET = "train.target"
+STEP = "train.step"
+DEVICE_TYPE = "train.device.type"
+TIMING = "train.timing"
+HOST_SECONDS = "train.host.seconds"
+THREAD = "thread.name"
+UNFINISHED = "train.unfinished"
+EVALUATION = "train.evaluation"
+ERROR_TYPE = "error.type"
+EXCEPTION = "exception"
+EXCEPTION_TYPE = "exception.type"
+EXCEPTION_MESSAGE = "exception.message"
+EXCEPTION_STACK = "exception.stacktrace"
+
+# Work
+REAL_TOKENS = "train.tokens.real"
+PADDING_TOKENS = "train.tokens.padding"
+LOSS_TOKENS = "train.tokens.loss"
+INPUT_TOKENS = "gen_ai.usage.input_tokens"
+OUTPUT_TOKENS = "gen_ai.usage.output_tokens"
+SEQUENCES = "train.sequences"
+BATCH_RANKS = "train.batch.ranks"
+PARAMETERS = "train.model.parameters"
+FLOPS = "train.flops"
+FLOPS_UNKNOWN = "train.flops.unknown"
+FLOPS_PER_SECOND = "train.flops_per_second"
+TOKENS_PER_SECOND = "train.tokens_per_second"
+DTYPE = "train.compute.dtype"
+MFU = "train.mfu"
+PEAK_FLOPS = "train.peak.flops_per_second"
+PEAK_BYTES = "train.peak.bytes_per_second"
+BYTES = "train.memory.bytes"
+BYTES_PER_SECOND = "train.memory.bytes_per_second"
+
+# Generation
+SECONDS_PER_TOKEN = "train.seconds_per_token"
+SHORTEST = "train.completion.min_tokens"
+MEDIAN_LENGTH = "train.completion.median_tokens"
+LONGEST = "train.completion.max_tokens"
+TRUNCATED = "train.completion.truncated_share"
+REMOTE = "train.generate.remote"
+QUEUE_SECONDS = "train.generate.queue_seconds"
+PREFILL_SECONDS = "train.generate.prefill_seconds"
+DECODE_SECONDS = "train.generate.decode_seconds"
+SYNC_BYTES = "train.weight_sync.bytes"
+
+# Other phases
+REWARD_COUNT = "train.reward.count"
+REWARD_MEAN = "train.reward.mean"
+REWARD_NONE = "train.reward.none_count"
+SKIPPED = "train.optimizer.skipped"
+RECOMPILE_REASON = "train.compile.reason"
+WAIT_COUNT = "train.wait.count"
+HIDDEN_WAITS = "train.wait.hidden"
+
+# Rank spans
+OWN_SECONDS = "train.own.seconds"
+WAIT_SECONDS = "train.wait.seconds"
+PHASE_SECONDS_PREFIX = "train.seconds."
+SPAN_COUNT = "train.spans"
+DROPPED_SPANS = "train.spans.dropped"
+COLLECTIVES = "train.collectives"
+OVERHEAD_SECONDS = "train.overhead.seconds"
+MEMORY_ALLOCATED = "train.memory.allocated_bytes"
+MEMORY_PEAK = "train.memory.peak_bytes"
+PROFILED = "train.profiled"
+PROFILE_PATH = "train.profile.path"
+PROFILE_OPERATORS = "train.profile.operators"
+
+# Hang spans
+OPEN_SPANS = "train.hang.open"
+STACK = "code.stacktrace"
+
+# Metrics, and the labels that they have besides the phase and the target
+STEP_DURATION = "train.step.duration"
+PHASE_DURATION = "train.phase.duration"
+TOKEN_COUNT = "train.tokens"
+FLOP_COUNT = "train.flops"
+RANK_TIME = "train.rank.time"
+ERROR_COUNT = "train.errors"
+SYNCED = "train.weight_sync.size"
+DROPPED = "train.telemetry.dropped"
+OVERHEAD = "train.telemetry.overhead"
+MFU_GAUGE = "train.mfu"
+BANDWIDTH = "train.decode.bandwidth"
+TOKEN_LATENCY = "train.decode.token_latency"
+COMPLETION_LENGTH = "train.completion.length"
+MEMORY = "train.device.memory"
+PROGRESS_AGE = "train.progress.age"
+PROGRESS_LIMIT = "train.progress.limit"
+KIND = "train.kind"
+
+
+def span_name(phase: str, target: str | None) -> str:
+    return f"{phase} {target}" if target else phase

@@ -1,0 +1,106 @@
+"""Splits one rank's step into parts that add up to it: each phase's own time, waiting, and the rest."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
+
+from otel_train import names
+from otel_train.record.spans import SpanData
+
+
+class Part(NamedTuple):
+    phase: str
+    target: str | None = None
+
+    @property
+    def name(self) -> str:
+        return names.span_name(self.phase, self.target)
+
+
+UNEXPLAINED = Part(names.UNEXPLAINED)
+WAITING = Part(names.WAIT)
+
+_KNOWN = frozenset(names.PHASES)
+_INTERRUPTIONS = frozenset((names.WAIT, names.GC, names.COMPILE))
+
+
+@dataclass(slots=True)
+class Breakdown:
+    # Exclusive seconds. They add up to the step.
+    seconds: defaultdict[Part, float] = field(default_factory=lambda: defaultdict(float))
+    # Seconds of spans that stay booked to the phase around them, by (outer, inner): a user's blocks inside
+    # one of our phases, and the phases inside evaluation.
+    inside: defaultdict[tuple[Part, Part], float] = field(default_factory=lambda: defaultdict(float))
+    # Each span with the part that it is booked to.
+    booked: list[tuple[SpanData, Part]] = field(default_factory=list)
+
+
+def part_of(span: SpanData) -> Part:
+    target = span.attributes.get(names.TARGET)
+    return Part(span.phase, None if target is None else str(target))
+
+
+def is_evaluation(span: SpanData, booked_to: Part) -> bool:
+    return booked_to.phase == names.EVAL or names.EVALUATION in span.attributes
+
+
+def break_down(rank: SpanData, spans: Iterable[SpanData]) -> Breakdown:
+    """A span whose parent is missing counts as a child of `rank`. Spans that overlap share their time."""
+    by_id = {span.span_id: span for span in spans if span is not rank}
+    children: defaultdict[int, list[SpanData]] = defaultdict(list)
+    for span in by_id.values():
+        children[span.parent_id if span.parent_id in by_id else rank.span_id].append(span)
+
+    result = Breakdown()
+    todo = [(rank, UNEXPLAINED, float(rank.end - rank.start))]
+    while todo:
+        span, part, granted = todo.pop()
+        below = children.pop(span.span_id, None)
+        left = granted
+        if below:
+            scale = granted / (span.end - span.start) if span.end > span.start else 0.0
+            for child, share in _shares(span, below):
+                booked = own = WAITING if child.phase == names.WAIT else part_of(child)
+                if names.EVALUATION in child.attributes and part is UNEXPLAINED:
+                    booked = Part(names.EVAL)  # A plain loop's evaluation has no span around it.
+                    result.inside[booked, own] += child.seconds
+                elif _stays_inside(part, own):
+                    booked = part
+                    result.inside[part, own] += child.seconds
+                result.booked.append((child, booked))
+                todo.append((child, booked, share * scale))
+                left -= share * scale
+        result.seconds[part] += max(left, 0.0) / 1e9
+    return result
+
+
+def _stays_inside(outer: Part, inner: Part) -> bool:
+    if outer.phase == names.EVAL:
+        return inner.phase not in _INTERRUPTIONS
+    return outer.phase in _KNOWN and inner.phase not in _KNOWN
+
+
+def _shares(parent: SpanData, children: list[SpanData]) -> Iterator[tuple[SpanData, float]]:
+    """Nanoseconds of the parent that go to each child."""
+    children.sort(key=lambda span: span.start)
+    edges = [(max(span.start, parent.start), min(span.end, parent.end)) for span in children]
+    if all(first[1] <= second[0] for first, second in pairwise(edges)):
+        return zip(children, (max(end - start, 0) for start, end in edges), strict=True)
+
+    # A background thread explains only the time for which the training thread has no span. Each of the
+    # two classes keeps a running total of the time owed to one of its members.
+    shares = [0.0] * len(children)
+    active, owed = [0, 0], [0.0, 0.0]
+    changes = [(t, d, i) for i, (a, b) in enumerate(edges) if a < b for t, d in ((a, 1), (b, -1))]
+    before = parent.start
+    for time, change, index in sorted(changes):
+        first = 0 if active[0] else 1
+        if active[first]:
+            owed[first] += (time - before) / active[first]
+        before = time
+        background = names.THREAD in children[index].attributes
+        active[background] += change
+        shares[index] -= change * owed[background]
+    return zip(children, shares, strict=True)

@@ -1,0 +1,157 @@
+"""A finished span, and its form in OTLP/JSON."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import orjson
+
+from otel_train import names
+from otel_train.version import __version__
+
+Attributes = dict[str, Any]
+
+_INTERNAL = 1
+_ERROR = 2
+
+
+class Event(NamedTuple):
+    name: str
+    time: int
+    attributes: Attributes
+
+
+@dataclass(slots=True)
+class SpanData:
+    """Times are nanoseconds since the epoch. A root's `parent_id` is 0. `error` is None unless it failed."""
+
+    trace_id: int
+    span_id: int
+    parent_id: int
+    name: str
+    start: int
+    end: int
+    attributes: Attributes
+    error: str | None = None
+    events: Sequence[Event] = ()
+    links: Sequence[tuple[int, int]] = ()
+
+    @property
+    def seconds(self) -> float:
+        return (self.end - self.start) / 1e9
+
+    @property
+    def phase(self) -> str:
+        phase: str = self.attributes.get(names.PHASE, "")
+        return phase
+
+    def number(self, key: str) -> float | None:
+        """An attribute's value if it is a number: users may have put anything there."""
+        value = self.attributes.get(key)
+        return value if type(value) in (int, float) else None
+
+
+class Batch(NamedTuple):
+    resource: Attributes
+    spans: list[SpanData]
+
+
+def encode(batch: Batch) -> bytes:
+    """One line of an OTLP/JSON file."""
+    scope = {
+        "scope": {"name": names.SCOPE, "version": __version__},
+        "spans": [_encode_span(span) for span in batch.spans],
+    }
+    line = {"resourceSpans": [{"resource": {"attributes": _pairs(batch.resource)}, "scopeSpans": [scope]}]}
+    return orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE)
+
+
+def _encode_span(span: SpanData) -> dict[str, Any]:
+    encoded: dict[str, Any] = {
+        "traceId": f"{span.trace_id:032x}",
+        "spanId": f"{span.span_id:016x}",
+        "name": span.name,
+        "kind": _INTERNAL,
+        "startTimeUnixNano": str(span.start),
+        "endTimeUnixNano": str(span.end),
+        "attributes": _pairs(span.attributes),
+    }
+    if span.parent_id:
+        encoded["parentSpanId"] = f"{span.parent_id:016x}"
+    if span.error is not None:
+        encoded["status"] = {"code": _ERROR, "message": span.error}
+    if span.events:
+        encoded["events"] = [
+            {"name": name, "timeUnixNano": str(time), "attributes": _pairs(attributes)}
+            for name, time, attributes in span.events
+        ]
+    if span.links:
+        encoded["links"] = [{"traceId": f"{t:032x}", "spanId": f"{s:016x}"} for t, s in span.links]
+    return encoded
+
+
+def _pairs(attributes: Attributes) -> list[dict[str, Any]]:
+    return [
+        {"key": key, "value": {"stringValue": value} if type(value) is str else _encode_value(value)}
+        for key, value in attributes.items()
+    ]
+
+
+def _encode_value(value: Any) -> dict[str, Any]:
+    if isinstance(value, float):
+        return {"doubleValue": value}
+    if isinstance(value, bool):
+        return {"boolValue": value}
+    if isinstance(value, int):
+        return {"intValue": str(value)}
+    if isinstance(value, str):
+        return {"stringValue": value}
+    return {"arrayValue": {"values": [_encode_value(item) for item in value]}}
+
+
+def decode(request: Mapping[str, Any]) -> Iterator[Batch]:
+    """Our spans in one OTLP/JSON request. Other services' spans, which have no phase, are left out."""
+    for entry in request["resourceSpans"] or ():
+        resource = _attributes((entry.get("resource") or {}).get("attributes"))
+        spans = [_decode_span(s) for scope in entry.get("scopeSpans") or () for s in scope.get("spans") or ()]
+        if ours := [span for span in spans if isinstance(span.attributes.get(names.PHASE), str)]:
+            yield Batch(resource, ours)
+
+
+def _decode_span(span: Mapping[str, Any]) -> SpanData:
+    decoded = SpanData(
+        int(span["traceId"], 16),
+        int(span["spanId"], 16),
+        int(span.get("parentSpanId") or "0", 16),
+        span.get("name", ""),
+        int(span.get("startTimeUnixNano", 0)),
+        int(span.get("endTimeUnixNano", 0)),
+        _attributes(span.get("attributes")),
+    )
+    if (status := span.get("status")) and status.get("code") in (_ERROR, "STATUS_CODE_ERROR"):
+        decoded.error = status.get("message", "")
+    if events := span.get("events"):
+        decoded.events = [
+            Event(e.get("name", ""), int(e.get("timeUnixNano", 0)), _attributes(e.get("attributes"))) for e in events
+        ]
+    if links := span.get("links"):
+        decoded.links = [(int(link["traceId"], 16), int(link["spanId"], 16)) for link in links]
+    return decoded
+
+
+def _attributes(pairs: Iterable[Mapping[str, Any]] | None) -> Attributes:
+    return {pair["key"]: _decode_value(pair.get("value") or {}) for pair in pairs or ()}
+
+
+def _decode_value(value: Mapping[str, Any]) -> Any:
+    if "stringValue" in value:
+        return value["stringValue"]
+    if "intValue" in value:
+        return int(value["intValue"])
+    if "doubleValue" in value:
+        number = float(value["doubleValue"])
+        return number if math.isfinite(number) else str(number)
+    if "arrayValue" in value:
+        return [_decode_value(item) for item in value["arrayValue"].get("values", ())]
+    return value.get("boolValue", "")

@@ -1,0 +1,162 @@
+"""The settings: each is an OTEL_TRAIN_* variable and, in lower case, a keyword of `instrument()`."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from otel_train.faults import warn_once
+
+SWITCH = "OTEL_TRAIN"
+_YES = ("1", "true", "yes", "on")
+_NO = ("0", "false", "no", "off")
+
+Ranges = tuple[range, ...]
+
+
+@dataclass(frozen=True)
+class Settings:
+    dir: Path | None = Path("otel-train-runs")
+    run_id: str | None = None
+    timing: str = "events"
+    device: str | None = None
+    hang_seconds: float | None = None
+    record_mb: float = 1024
+    peak_tflops: float | None = None
+    peak_gb_per_second: float | None = None
+    profile_steps: Ranges = ()
+    profile_ranks: Ranges | None = None
+    profile_warmup: int = 1
+    profile_eval: bool = False
+    profile_shapes: bool = False
+    profile_stacks: bool = False
+
+
+def _folder(text: str) -> Path | None:
+    return None if text.lower() == "off" else Path(text).expanduser()
+
+
+def _matching(pattern: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError
+        return text
+
+    return parse
+
+
+def _timing(text: str) -> str:
+    return _matching("events|sync|host")(text.lower())
+
+
+def _device(text: str) -> str:
+    return _matching(r"[a-z_]+(:\d+)?")(text.lower())
+
+
+def _positive(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise ValueError
+    return float(text)
+
+
+def _count(text: str) -> int:
+    return int(_matching(r"\d+")(text))
+
+
+def _flag(text: str) -> bool:
+    if text.lower() not in _YES + _NO:
+        raise ValueError
+    return text.lower() in _YES
+
+
+def _ranges(text: str) -> Ranges:
+    parts = [part.strip().partition("-") for part in text.split(",")]
+    ranges = tuple(range(int(first), int(last if dash else first) + 1) for first, dash, last in parts)
+    if not all(ranges):
+        raise ValueError
+    return ranges
+
+
+_FLAG = (_flag, f"one of {', '.join(_YES + _NO)}")
+_POSITIVE = (_positive, "a number above 0")
+_PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
+    "dir": (_folder, "a folder, or off"),
+    "run_id": (_matching(r"\w[\w.+=@-]{0,127}"), "up to 128 letters, digits and . _ - + = @"),
+    "timing": (_timing, "events, sync or host"),
+    "device": (_device, "a torch device type, with or without :INDEX"),
+    "hang_seconds": _POSITIVE,
+    "record_mb": _POSITIVE,
+    "peak_tflops": _POSITIVE,
+    "peak_gb_per_second": _POSITIVE,
+    "profile_steps": (_ranges, "step numbers, such as 3 or 10-12,50"),
+    "profile_ranks": (_ranges, "rank numbers, such as 0 or 0-3,8"),
+    "profile_warmup": (_count, "a number of steps, 0 or more"),
+    "profile_eval": _FLAG,
+    "profile_shapes": _FLAG,
+    "profile_stacks": _FLAG,
+}
+VARIABLES = {name: f"{SWITCH}_{name.upper()}" for name in _PARSERS}
+
+
+def _parse(name: str, value: object) -> Any:
+    parse, accepted = _PARSERS[name]
+    text = ",".join(map(str, value)) if isinstance(value, list | tuple | set | range) else str(value)
+    try:
+        if not text.strip():
+            raise ValueError
+        return parse(text.strip())
+    except ValueError:
+        raise ValueError(f"{VARIABLES[name]} ({name}) is {value!r}, but must be {accepted}.") from None
+
+
+def load(keywords: Mapping[str, object] | None = None, *, strict: bool = False) -> Settings:
+    """Keywords win over variables. A bad value raises if `strict`, and otherwise warns and is left out."""
+    keywords = keywords or {}
+    if unknown := keywords.keys() - VARIABLES.keys():
+        raise TypeError(f"There is no setting {min(unknown)!r}. The settings are: {', '.join(VARIABLES)}.")
+    values = {}
+    for name, variable in VARIABLES.items():
+        value = keywords.get(name)
+        if value is None:
+            value = os.environ.get(variable, "").strip() or None
+        try:
+            if value is not None:
+                values[name] = _parse(name, value)
+        except ValueError as error:
+            if strict:
+                raise
+            warn_once(variable, f"{error} Using the default.")
+    for signal in ("TRACES", "METRICS"):
+        otlp_protocol(signal, strict=strict)
+    return Settings(**values)
+
+
+def otlp_option(name: str, signal: str) -> str | None:
+    """A standard exporter variable. The signal's own form wins, and empty means unset."""
+    forms = f"OTEL_EXPORTER_OTLP_{signal}_{name}", f"OTEL_EXPORTER_OTLP_{name}"
+    return next(filter(None, (os.environ.get(form, "").strip() for form in forms)), None)
+
+
+def otlp_protocol(signal: str, *, strict: bool = False) -> str:
+    protocol = (otlp_option("PROTOCOL", signal) or "http/protobuf").lower()
+    if protocol in ("http/protobuf", "grpc"):
+        return protocol
+    problem = f"OTEL_EXPORTER_OTLP_PROTOCOL is {protocol!r}, but must be http/protobuf or grpc."
+    if strict:
+        raise ValueError(problem)
+    warn_once("protocol", f"{problem} Using http/protobuf.")
+    return "http/protobuf"
+
+
+def switched_on() -> bool:
+    text = os.environ.get(SWITCH, "").strip()
+    if text and text.lower() not in _YES + _NO:
+        warn_once(SWITCH, f"{SWITCH} is {text!r}, but must be {_FLAG[1]}. Tracing stays off.")
+    return text.lower() in _YES
+
+
+def sdk_disabled() -> bool:
+    return os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
