@@ -1,0 +1,100 @@
+"""What each torch backend can safely be asked. Nothing here imports or initialises one."""
+
+import os
+import platform
+import re
+import resource
+import sys
+from pathlib import Path
+from typing import Any
+
+CPU = "cpu"
+# Backends that say whether they are in use. MPS and XLA do not, so only a model shows them.
+_DETECTABLE = ("cuda", "xpu", "npu", "hpu")
+
+
+def module_of(kind: str) -> Any:
+    """torch's device module, if the user's program has brought this backend up."""
+    torch = sys.modules.get("torch")
+    module = getattr(torch, kind, None) if kind != CPU else None
+    if module is None or not hasattr(module, "synchronize"):
+        return None
+    return module if getattr(module, "is_initialized", lambda: True)() else None
+
+
+def is_known(kind: str) -> bool:
+    torch = sys.modules.get("torch")
+    return kind in (CPU, "xla") or torch is None or hasattr(getattr(torch, kind, None), "synchronize")
+
+
+def in_use() -> str:
+    torch = sys.modules.get("torch")
+    plugin = getattr(getattr(torch, "_C", None), "_get_privateuse1_backend_name", str)()
+    return next((kind for kind in (*_DETECTABLE, plugin) if module_of(kind)), CPU)
+
+
+def safest_timing(kind: str, module: Any, wanted: str) -> str:
+    if module is None or is_lazy(kind):
+        return "host"
+    # MPS's elapsed_time waits for the whole stream, and can hang or raise.
+    has_events = kind != "mps" and hasattr(getattr(module, "Event", None), "elapsed_time")
+    return "sync" if wanted == "events" and not has_events else wanted
+
+
+def is_lazy(kind: str) -> bool:
+    """Whether an event, a sync or a copy would cut the graph that the user's program is building."""
+    if kind != "hpu":
+        return kind == "xla"
+    ask = getattr(sys.modules.get("habana_frameworks.torch.utils.internal"), "is_lazy", None)
+    return bool(ask()) if ask else os.environ.get("PT_HPU_LAZY_MODE") != "0"
+
+
+def name_of(kind: str, module: Any, index: int | None) -> str:
+    if kind == CPU:
+        return _processor()
+    if kind == "mps":
+        return str(getattr(sys.modules["torch"].backends.mps, "get_name", lambda: kind)())
+    if not hasattr(module, "get_device_name"):
+        return kind
+    return str(module.get_device_name() if index is None else module.get_device_name(index))
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    return model[1] if model else platform.processor() or platform.machine()
+
+
+def compute_units(module: Any, index: int | None) -> int | None:
+    if not hasattr(module, "get_device_properties"):
+        return None
+    properties = module.get_device_properties(index)
+    return getattr(properties, "multi_processor_count", None) or getattr(properties, "max_compute_units", None)
+
+
+def memory(kind: str, module: Any, index: int | None) -> tuple[int | None, int | None]:
+    """Bytes allocated now, and the peak since the user last reset it. We never reset it."""
+    if kind == CPU:
+        return None, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    if kind == "mps":
+        return module.current_allocated_memory(), None
+    if hasattr(module, "memory_stats_as_nested_dict"):
+        # memory_allocated() flattens every statistic, on each call.
+        total = module.memory_stats_as_nested_dict(index).get("allocated_bytes", {}).get("all", {})
+        return total.get("current"), total.get("peak")
+    if not hasattr(module, "max_memory_allocated"):
+        return None, None
+    return module.memory_allocated(), module.max_memory_allocated()
+
+
+def matmul_dtype(kind: str, dtype: Any) -> str:
+    """The format in which weights of this dtype are multiplied at this moment."""
+    torch = sys.modules["torch"]
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        dtype = torch.get_autocast_dtype(kind)
+    if dtype == torch.float32 and kind == "cuda":
+        matmul = torch.backends.cuda.matmul
+        # Once a program has set fp32_precision, reading the older flag raises.
+        if matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32:
+            return "tf32"
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,76 @@
+"""Clocks that say when the device, rather than the host, reached a point in the program."""
+
+from collections import deque
+from collections.abc import Callable
+from time import perf_counter_ns
+from typing import Any
+
+
+class Mark:
+    """`time` is on the device's own axis, in nanoseconds, and None until the device has got there."""
+
+    __slots__ = ("time",)
+
+    def __init__(self, time: int | None = None) -> None:
+        self.time = time
+
+
+class SyncClock:
+    """Waits for the device and reads the host's clock."""
+
+    timing = "sync"
+    offset = 0
+
+    def __init__(self, synchronize: Callable[[], object]) -> None:
+        self._synchronize = synchronize
+
+    def mark(self) -> Mark:
+        self._synchronize()
+        return Mark(perf_counter_ns())
+
+    def poll(self) -> None:
+        pass
+
+
+class EventClock:
+    """Queues an event behind the device's work, and reads it once it is done. The host never waits.
+
+    Events give only intervals, so each is measured from the one before, which also keeps the 32-bit
+    milliseconds that backends return precise. `offset` takes the resulting axis to the host's. An event
+    finished after it was recorded and before the query that found it done; the offset moves only when it
+    breaks one of those bounds, and so follows the drift between the two clocks.
+    """
+
+    timing = "events"
+
+    def __init__(self, event_type: Callable[..., Any], stream: Any) -> None:
+        self.offset = 0
+        self.stream = stream
+        self._event_type = event_type
+        self._pending: deque[tuple[Any, int, Mark]] = deque()
+        self._spare: list[Any] = []
+        self._last: Any = None
+        self._last_time = 0
+
+    def mark(self) -> Mark:
+        event = self._spare.pop() if self._spare else self._event_type(enable_timing=True)
+        recorded = perf_counter_ns()
+        event.record(self.stream)
+        mark = Mark()
+        self._pending.append((event, recorded, mark))
+        return mark
+
+    def poll(self) -> None:
+        pending = self._pending
+        while pending and pending[0][0].query():
+            seen = perf_counter_ns()
+            event, recorded, mark = pending.popleft()
+            if self._last is not None:
+                self._last_time += round(self._last.elapsed_time(event) * 1e6)
+                self._spare.append(self._last)
+            self._last = event
+            self.offset = min(max(self.offset, recorded - self._last_time), seen - self._last_time)
+            mark.time = self._last_time
+
+
+Clock = SyncClock | EventClock

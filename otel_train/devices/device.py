@@ -1,0 +1,85 @@
+"""The device that a process trains on."""
+
+import importlib
+from typing import Any
+
+from otel_train import settings
+from otel_train.devices import backends, peaks
+from otel_train.devices.clocks import Clock, EventClock, Mark, SyncClock
+from otel_train.faults import contained, report
+from otel_train.settings import Settings
+
+
+class Device:
+    """Only the training thread may call these methods: a query from another one breaks graph capture."""
+
+    def __init__(self, spec: str, chosen: Settings) -> None:
+        self.spec = spec
+        self.type, _, index = spec.partition(":")
+        self.name = self.type
+        self.module = module = backends.module_of(self.type)
+        self.clock: Clock | None = None
+        self.last_mark: Mark | None = None
+        self._index = int(index) if index else None
+        self._stream: Any = None
+        self._capturing = getattr(module, "is_current_stream_capturing", bool)
+        units = None
+        with contained("Asking the device its name"):
+            self.name = backends.name_of(self.type, module, self._index)
+            units = backends.compute_units(module, self._index)
+        self.peaks = peaks.Peaks(self.name, units, chosen)
+        self.timing = timing = backends.safest_timing(self.type, module, chosen.timing)
+        if timing == "events":
+            self.clock = EventClock(module.Event, None)
+        elif timing == "sync":
+            self.clock = SyncClock(self._synchronize)
+
+    def follow_stream(self) -> None:
+        """Take the current stream for the compute stream."""
+        if self.module is not None and not self._capturing():
+            self._stream = self._current_stream()
+            if isinstance(self.clock, EventClock):
+                self.clock.stream = self._stream
+
+    def on_side_stream(self) -> bool:
+        return self._stream is not None and self._current_stream() != self._stream
+
+    def _current_stream(self) -> Any:
+        current = getattr(self.module, "current_stream", None)
+        return current and (current() if self._index is None else current(self._index))
+
+    def _synchronize(self) -> None:
+        # A device-wide sync would also wait for collectives on other streams, and book that as work.
+        (self._stream if hasattr(self._stream, "synchronize") else self.module).synchronize()
+
+    def capturing(self) -> bool:
+        return bool(self._capturing())
+
+    def mark(self) -> Mark | None:
+        """None where only the host's clock can be had."""
+        if self.clock is None:
+            return None
+        try:
+            if self._capturing():
+                return None
+            self.clock.poll()
+            self.last_mark = self.clock.mark()
+            return self.last_mark
+        except Exception as error:
+            report("Device timing", error)
+            self.clock = self.last_mark = None
+            return None
+
+    def memory(self) -> tuple[int | None, int | None]:
+        return backends.memory(self.type, self.module, self._index)
+
+
+def describe_present() -> str:
+    """For `doctor`. Unlike tracing, it does initialise the accelerator."""
+    torch = importlib.import_module("torch")
+    kind = torch.accelerator.current_accelerator().type if torch.accelerator.is_available() else backends.CPU
+    torch.empty(1, device=kind)
+    device = Device(kind, settings.load())
+    peak = device.peaks.flops_per_second(None)
+    mfu = f"MFU against {peak / 1e12:g} TFLOP/s in 16 bits" if peak else "no MFU unless OTEL_TRAIN_PEAK_TFLOPS is set"
+    return f"{kind} ({device.name}): {device.timing} timing, {mfu}."

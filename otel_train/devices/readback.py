@@ -1,0 +1,73 @@
+"""Brings tensors to the host without stalling it: `.item()` would drain the device's queue."""
+
+from collections import deque
+from typing import Any
+
+from otel_train.devices import backends
+
+
+class NotReadError(Exception):
+    """The tensor never reached the host, so whatever depends on it is absent."""
+
+
+class Late:
+    """A tensor's value as of the moment it was handed over. Any thread may read it once it is `done`."""
+
+    __slots__ = ("done", "host")
+
+    def __init__(self, host: Any = None, done: bool = False) -> None:
+        self.host = host
+        self.done = done
+
+    def get(self) -> Any:
+        """A NumPy array."""
+        if self.host is None:
+            raise NotReadError
+        return (self.host.double() if self.host.is_floating_point() else self.host).numpy()
+
+
+class Readback:
+    def __init__(self) -> None:
+        self.waiting: deque[tuple[Late, Any, Any]] = deque()
+
+    def read(self, tensor: Any, *, may_touch_device: bool) -> Late:
+        tensor = tensor.detach()
+        if hasattr(tensor, "placements"):
+            if not all(placement.is_replicate() for placement in tensor.placements):
+                return Late(done=True)  # Completing a sharded value would add a collective.
+            tensor = tensor.to_local()
+        if tensor.device.type == backends.CPU:
+            return Late(tensor.clone(), done=True)
+        late = Late()
+        if may_touch_device:
+            self._copy(late, tensor)
+        else:
+            self.waiting.append((late, tensor, None))
+        return late
+
+    def _copy(self, late: Late, tensor: Any) -> None:
+        kind = tensor.device.type
+        module = backends.module_of(kind)
+        timing = backends.safest_timing(kind, module, "events")
+        if timing == "events" and not getattr(module, "is_current_stream_capturing", bool)():
+            pinned = tensor.to(backends.CPU, non_blocking=True)
+            copied = module.Event()
+            copied.record(module.current_stream(tensor.device))
+            self.waiting.append((late, pinned, copied))
+        else:
+            late.host = tensor.to(backends.CPU) if timing == "sync" else None
+            late.done = True
+
+    def poll(self) -> None:
+        """Call it on the training thread."""
+        while self.waiting:
+            late, tensor, copied = self.waiting[0]
+            if copied is None:
+                self.waiting.popleft()
+                self._copy(late, tensor)
+            elif copied.query():
+                self.waiting.popleft()
+                # Freeing pinned memory touches the device, so the export thread gets a plain copy.
+                late.host, late.done = tensor.clone(), True
+            else:
+                return

@@ -1,0 +1,1 @@
+"""Tokens, FLOPs and bytes: how much work a call to a model was."""

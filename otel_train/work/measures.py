@@ -1,0 +1,204 @@
+"""Turns a call to a model into span attributes.
+
+The training thread only takes hold of the inputs. What it gets back is a `Measure`, which does the
+counting when the export thread calls it.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from otel_train import names
+from otel_train.devices.readback import Late
+from otel_train.record.spans import Attributes
+from otel_train.work import flops, tokens
+from otel_train.work.flops import Cost, Lengths, Load
+from otel_train.work.models import Model
+
+Measure = Callable[[], Attributes]
+Read = Callable[[Any], Late]
+
+_MEDIA = ("pixel_values", "pixel_values_videos", "input_features")
+
+
+def _is_matrix(value: Any) -> bool:
+    return getattr(value, "ndim", None) == 2 and hasattr(value, "detach")
+
+
+def _flops(cost: Cost | str, load: Load, share: int, *, backward: bool = False) -> Attributes:
+    if isinstance(cost, str):
+        return {names.FLOPS_UNKNOWN: cost}
+    return {names.FLOPS: load.total(cost.backward if backward else cost.forward) / share}
+
+
+def cost_for(model: Model, inputs: Mapping[str, Any]) -> Cost | str:
+    if any(inputs.get(key) is not None for key in _MEDIA):
+        return "the batch has images or sound"
+    if "tree_kv_index" in inputs:
+        return "the batch is packed as a tree"
+    cache = inputs.get("past_key_values")
+    if cache is not None and getattr(cache, "get_seq_length", lambda: 1)():
+        return "the call continues from a KV cache"
+    return model.cost()
+
+
+class Pass:
+    """One forward pass over a batch of tokens, and the backward pass that may follow."""
+
+    _TENSORS = (
+        *("attention_mask", "position_ids", "labels", "shift_labels", "cu_seq_lens_q"),
+        "decoder_attention_mask",
+    )
+
+    def __init__(self, model: Model, shape: Sequence[int], inputs: Mapping[str, Any], read: Read) -> None:
+        self._rows, self._columns = shape[:2]
+        self._model = model
+        self._late = {
+            key: read(value)
+            for key in self._TENSORS
+            if _is_matrix(value := inputs.get(key)) or (key == "cu_seq_lens_q" and value is not None)
+        }
+        self.cost = cost_for(model, inputs)
+        self._fused = bool(inputs.get("fused_lm_head"))
+        kept = inputs.get("logits_to_keep", 0)
+        self._kept = kept if isinstance(kept, int) else len(kept)
+        target = inputs.get("decoder_input_ids", inputs.get("labels"))
+        self._target_columns = target.shape[1] if target is not None and _is_matrix(target) else 0
+        if model.has_source and not self._target_columns:
+            self.cost = "the decoder's input was not seen"
+        self.batch_ranks = model.tensor_ranks
+        self._common = {names.DTYPE: model.dtype(), names.PARAMETERS: model.parameters}
+
+    @classmethod
+    def of(cls, model: Model, args: Sequence[Any], kwargs: Mapping[str, Any], read: Read) -> "Pass | None":
+        """None unless the call's input is a batch of tokens."""
+        inputs = dict(args[0]) if args and isinstance(args[0], Mapping) else {}
+        inputs.update(kwargs)
+        given: list[Any] = [inputs.get("input_ids"), *args[:1]]
+        ids = next((value for value in given if _is_matrix(value) and not value.is_floating_point()), None)
+        if ids is None:
+            ids = inputs.get("inputs_embeds")
+        if ids is None or not model.takes_tokens:
+            return None
+        if len(args) > 1 and model.is_pretrained and _is_matrix(args[1]) and args[1].shape == ids.shape:
+            inputs.setdefault("attention_mask", args[1])
+        if "tree_kv_index" in inputs:
+            inputs.pop("position_ids", None)  # Its branches are no sequences, and it has no padding.
+        mask = inputs.get("attention_mask")
+        if mask is not None and not _is_matrix(mask) and inputs.get("position_ids") is None:
+            return None  # A mask in any other form hides which tokens are real.
+        return cls(model, ids.shape, inputs, read)
+
+    def _get(self, key: str) -> tokens.Array | None:
+        return self._late[key].get() if key in self._late else None
+
+    @cached_property
+    def _labelled(self) -> int | None:
+        if (shifted := self._get("shift_labels")) is not None:
+            return tokens.labelled(shifted, shift=False)
+        labels = self._get("labels")
+        if labels is None or labels.shape[1] != self._target_columns or labels.dtype.kind != "i":
+            return None
+        return tokens.labelled(labels, shift=self._model.is_causal)
+
+    @cached_property
+    def _load(self) -> Load:
+        mask, positions = self._get("attention_mask"), self._get("position_ids")
+        bounds = self._get("cu_seq_lens_q")
+        if bounds is not None and positions is None:
+            lengths = np.diff(bounds.ravel()).astype(np.int64)
+        else:
+            lengths = tokens.lengths(self._rows, self._columns, mask, positions)
+        if self._model.has_source:
+            real, labels = self._get("decoder_attention_mask"), self._get("labels")
+            if real is None and labels is not None:
+                real = labels != tokens.IGNORED_LABEL
+            return Load(tokens.lengths(self._rows, self._target_columns, real, None), source=lengths)
+        if self._fused:
+            return Load(lengths, self._labelled)
+        return Load(lengths, int(np.minimum(lengths, self._kept).sum()) if self._kept else None)
+
+    def forward(self) -> Attributes:
+        load = self._load
+        real, slots = int(load.lengths.sum()), self._rows * self._columns
+        if load.source is not None:
+            real, slots = real + int(load.source.sum()), slots + self._rows * self._target_columns
+        counted = {
+            names.REAL_TOKENS: real,
+            names.PADDING_TOKENS: slots - real,
+            names.SEQUENCES: int(np.count_nonzero(load.lengths)),
+            **_flops(self.cost, load, self.batch_ranks),
+            **self._common,
+        }
+        if self._labelled is not None:
+            counted[names.LOSS_TOKENS] = self._labelled
+        if self.batch_ranks > 1:
+            counted[names.BATCH_RANKS] = self.batch_ranks
+        return counted
+
+    def backward(self) -> Attributes:
+        counted = _flops(self.cost, self._load, self.batch_ranks, backward=True)
+        return {**counted, names.DTYPE: self._common[names.DTYPE]}
+
+
+def generation(
+    cost: Cost | str,
+    prompts: Lengths,
+    completions: Lengths,
+    *,
+    truncated: int,
+    cache_bytes: int | None,
+    has_source: bool = False,
+    share: int = 1,
+) -> Attributes:
+    """`cache_bytes` is the size of one cached value, and None where bandwidth cannot be known."""
+    if not len(completions):
+        return {}
+    if has_source:
+        load = flops.generation(np.ones_like(prompts), completions, prompts)
+    else:
+        load = flops.generation(prompts, completions)
+    longest = int(completions.max())
+    counted = {
+        names.INPUT_TOKENS: int(prompts.sum()),
+        names.OUTPUT_TOKENS: int(completions.sum()),
+        names.SEQUENCES: len(completions),
+        names.SHORTEST: int(completions.min()),
+        names.MEDIAN_LENGTH: float(np.median(completions)),
+        names.LONGEST: longest,
+        names.TRUNCATED: truncated / len(completions),
+        **_flops(cost, load, share),
+    }
+    if cache_bytes and isinstance(cost, Cost) and (read := flops.decoding_bytes(cost, load, longest, cache_bytes)):
+        counted[names.BYTES] = read / share
+    return counted
+
+
+def of_token_lists(
+    cost: Cost | str,
+    pairs: Sequence[tuple[Sequence[int], Sequence[int]]],
+    extra: Attributes,
+    *,
+    truncated: int,
+    cache_bytes: int | None = None,
+    share: int = 1,
+) -> Measure:
+    """For an engine that returns each prompt and completion as a list."""
+    lengths = np.array([(len(prompt), len(completion)) for prompt, completion in pairs], np.int64).reshape(-1, 2)
+    return lambda: (
+        extra
+        | generation(cost, lengths[:, 0], lengths[:, 1], truncated=truncated, cache_bytes=cache_bytes, share=share)
+    )
+
+
+def rewards(scores: Any) -> Attributes:
+    """From one function's scores, with NaN where it gave None."""
+    scores = np.asarray(scores, dtype=float)
+    given = scores[~np.isnan(scores)]
+    counted: Attributes = {names.REWARD_COUNT: scores.size, names.REWARD_NONE: scores.size - given.size}
+    if given.size:
+        with np.errstate(all="ignore"):
+            counted[names.REWARD_MEAN] = float(given.mean())
+    return counted

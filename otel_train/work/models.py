@@ -1,0 +1,110 @@
+"""What is known about each model that has been called, kept beside it and never on it."""
+
+import math
+import sys
+from typing import Any
+from weakref import WeakKeyDictionary, ref
+
+from otel_train.devices import backends
+from otel_train.work.flops import Cost
+from otel_train.work.structure import UncountableError, cost_of, shape_of
+
+_WRAPPERS = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine", "FullyShardedDataParallel")
+
+
+def unwrap(module: Any) -> Any:
+    while True:
+        inner = module._modules
+        if "_orig_mod" in inner:
+            module = inner["_orig_mod"]
+        elif type(module).__name__ in _WRAPPERS:
+            module = module.module
+        else:
+            return module
+
+
+class Model:
+    def __init__(self, model: Any) -> None:
+        self._model = ref(model)
+        # The modules' own dictionaries, because FSDP2 and .to() put other tensors into them.
+        self._slots = [module._parameters for module in model.modules() if module._parameters]
+        adapters = (module for module in model.modules() if "base_layer" in module._modules)
+        self._adapter = next((ref(layer) for layer in adapters if layer is not model), lambda: None)
+        self._costs: dict[object, Cost | str] = {}
+        self.parameters = sum(math.prod(shape_of(weight)) for weight in model.parameters())
+        config = getattr(model, "config", None)
+        self.has_source = getattr(config, "is_encoder_decoder", False) is True
+        self.is_causal = not self.has_source and getattr(model, "can_generate", lambda: True)()
+        self.takes_tokens = any(hasattr(module, "num_embeddings") for module in model.modules())
+        self.is_pretrained = hasattr(model, "get_output_embeddings")
+        # A wrapper with next to no weights of its own is measured through the calls that it makes.
+        inner = {id(w): w for m in model.modules() if hasattr(m, "get_output_embeddings") for w in m.parameters()}
+        inside = sum(math.prod(shape_of(weight)) for weight in inner.values())
+        self.is_shell = not self.is_pretrained and inside > 0.99 * self.parameters
+        self.tensor_ranks = max(map(_tensor_ranks, model.parameters()), default=1)
+
+    def _weights(self) -> list[Any]:
+        return [weight for slot in self._slots for weight in slot.values() if weight is not None]
+
+    @property
+    def weight(self) -> Any:
+        """One that stands for them all, or None."""
+        return next((w for slot in self._slots for w in slot.values() if w is not None), None)
+
+    @property
+    def trainable(self) -> bool:
+        return any(weight.requires_grad for weight in self._weights())
+
+    @property
+    def is_reference(self) -> bool:
+        """Whether a PEFT model is standing in for its own reference, as TRL has it do."""
+        layer = self._adapter()
+        return layer is not None and (layer.disable_adapters or "ref" in layer.active_adapters)
+
+    def cost(self) -> Cost | str:
+        """The cost as the model is set up now, or the reason that there is none."""
+        layer = self._adapter()
+        adapters = layer is not None and (layer.disable_adapters, layer.merged, *layer.active_adapters)
+        key = adapters, bytes([weight.requires_grad for weight in self._weights()])
+        if key not in self._costs:
+            if len(self._costs) > 16:
+                self._costs.clear()
+            self._costs[key] = self._read_cost()
+        return self._costs[key]
+
+    def _read_cost(self) -> Cost | str:
+        model = self._model()
+        if "prompt_encoder" in getattr(model, "_modules", ()):
+            return "the model adds virtual tokens to its input"
+        try:
+            return cost_of(model)
+        except UncountableError as error:
+            return str(error)
+
+    def dtype(self) -> str:
+        """The format of its matrix products. Mixed precision is often switched on inside the call."""
+        model: Any = self._model()
+        state = sys.modules.get("accelerate.state")
+        if state and "_original_forward" in vars(model):
+            mixed = state.AcceleratorState._shared_state.get("_mixed_precision")
+            if mixed in ("bf16", "fp16", "fp8"):
+                return {"bf16": "bfloat16", "fp16": "float16", "fp8": "float8"}[mixed]
+        policy = model._get_fsdp_state()._mp_policy if hasattr(model, "_get_fsdp_state") else None
+        weight = self.weight
+        return backends.matmul_dtype(weight.device.type, getattr(policy, "param_dtype", None) or weight.dtype)
+
+
+def _tensor_ranks(weight: Any) -> int:
+    """Over how many ranks this weight's products are split."""
+    mesh = getattr(weight, "device_mesh", None)
+    return int(mesh["tp"].size()) if mesh is not None and "tp" in (mesh.mesh_dim_names or ()) else 1
+
+
+_known: WeakKeyDictionary[Any, Model] = WeakKeyDictionary()
+
+
+def model_of(module: Any) -> Model:
+    module = unwrap(module)
+    if module not in _known:
+        _known[module] = Model(module)
+    return _known[module]

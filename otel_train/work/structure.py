@@ -1,0 +1,200 @@
+"""Reads a transformer's cost off its modules: the weights that tokens are multiplied by, and attention.
+
+The walk follows the data, so that it knows which inputs need a gradient: nothing below the lowest
+trainable weight does. Whatever it does not recognise makes the whole model uncountable.
+"""
+
+import math
+import re
+from typing import Any
+
+from otel_train.work.flops import Cost, Per, Unit
+
+# The projections of an attention module, and which of query, key and value each one makes.
+_PROJECTIONS = {
+    **dict.fromkeys(("q_proj", "query", "q", "q_lin", "wq", "q_attn", "q_a_proj", "q_b_proj"), "q"),
+    **dict.fromkeys(("k_proj", "key", "k", "k_lin", "wk"), "k"),
+    **dict.fromkeys(("v_proj", "value", "v", "v_lin", "wv"), "v"),
+    **dict.fromkeys(("kv_a_proj_with_mqa", "kv_b_proj"), "kv"),
+    **dict.fromkeys(("qkv_proj", "qkv", "query_key_value", "c_attn", "Wqkv", "wqkv"), "qkv"),
+    **dict.fromkeys(("o_proj", "out_proj", "o", "out_lin", "wo", "Wo", "c_proj", "dense", "proj"), ""),
+}
+# Children that all read their parent's input, rather than the child before them.
+_PARALLEL = re.compile(r"gate(_proj)?|up_proj|w[13]|wi_[01]|router|experts|shared_expert(s|_gate)?")
+_CROSS = re.compile(r"EncDecAttention|encoder_attn|cross_?att")
+_POOLED = ("classifier", "pre_classifier", "classification_head", "head")
+# They run only when a call brings images or sound, and such a call is not counted.
+_OTHER_MODALITY = re.compile(r"(vision|audio)_(tower|model)|visual|multi_modal_projector|embed_(vision|audio)")
+
+
+class UncountableError(Exception):
+    """The message says which part cannot be counted."""
+
+
+def cost_of(model: Any) -> Cost:
+    walk = _Walk(model)
+    walk.module(model, "", Per.TOKEN, needs_gradient=False)
+    if not walk.layers or not walk.embeds:
+        raise UncountableError("the model is not a transformer over tokens")
+    declared = getattr(walk.config, "num_hidden_layers", walk.layers)
+    if walk.layers != declared and not walk.has_source:
+        raise UncountableError(f"only {walk.layers} of the model's {declared} layers have their own attention")
+    if kinds := set(getattr(walk.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        raise UncountableError(f"the model has {min(kinds)} layers")
+    return walk.cost
+
+
+def shape_of(parameter: Any) -> tuple[int, ...]:
+    """The whole weight's shape, also where ZeRO-3 or quantisation holds it in another."""
+    packed = getattr(getattr(parameter, "quant_state", None), "shape", None)
+    return tuple(getattr(parameter, "ds_shape", None) or packed or parameter.shape)
+
+
+def _features(module: Any) -> tuple[int, int] | None:
+    if hasattr(module, "in_features") and hasattr(module, "out_features"):
+        return module.in_features, module.out_features
+    return (module.nx, module.nf) if hasattr(module, "nx") and hasattr(module, "nf") else None
+
+
+def _trainable(module: Any) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
+
+
+class _Walk:
+    """Each method takes whether its input needs a gradient, and returns whether its output does."""
+
+    def __init__(self, model: Any) -> None:
+        wholes = [module for module in model.modules() if hasattr(module, "get_output_embeddings")]
+        whole = wholes[0] if wholes else None
+        config = getattr(whole, "config", None)
+        self.config: Any = config and config.get_text_config()
+        self.has_source = bool(getattr(config, "is_encoder_decoder", False))
+        self.head = whole.get_output_embeddings() if whole is not None else None
+        self.classifies = type(whole).__name__.endswith("ForSequenceClassification")
+        self.cost = Cost(weight_bytes=None if self.has_source else 0)
+        self.layers = 0
+        self.embeds = False
+        self.source_needs_gradient = False
+
+    def module(self, module: Any, path: str, per: Per, needs_gradient: bool) -> bool:
+        name, kind = path.rpartition(".")[2], type(module).__name__
+        if module is self.head:
+            per = Per.HEAD_POSITION
+        elif name == "pooler" or (self.classifies and name in _POOLED):
+            per = Per.SEQUENCE
+        elif self.has_source and name == "encoder":
+            per = Per.SOURCE_TOKEN
+        elif self.has_source and name == "decoder":
+            self.source_needs_gradient, needs_gradient = needs_gradient, False
+
+        if _OTHER_MODALITY.fullmatch(name):
+            return needs_gradient
+        if "modules_to_save" in module._modules:
+            copies = list(module.modules_to_save.values())
+            return self.module(copies[0] if copies else module.original_module, path, per, needs_gradient)
+        if "base_layer" in module._modules:
+            return self.adapted(module, path, per, needs_gradient)
+        if features := _features(module):
+            weight = getattr(module, "weight", None)
+            self.matmul(math.prod(features), weight, per, needs_gradient)
+            return needs_gradient or _trainable(module)
+        if hasattr(module, "num_embeddings") or "Norm" in kind:
+            self.embeds |= hasattr(module, "num_embeddings")
+            return needs_gradient or _trainable(module)
+        if kind.endswith(("Experts", "Router")) and module._parameters:
+            return self.mixture(module, per, needs_gradient)
+        if any(len(shape_of(weight)) > 1 for weight in module.parameters(recurse=False)):
+            raise UncountableError(f"{kind} has weights that are not a linear layer's")
+        if re.search("Attention|Attn", kind) and any(map(_features, module.children())):
+            return self.attention(module, path, per, needs_gradient)
+        if name == "experts":
+            raise UncountableError("the model keeps its experts as separate modules")
+        return self.container(module, path, per, needs_gradient)
+
+    def container(self, module: Any, path: str, per: Per, needs_gradient: bool) -> bool:
+        given = needs_gradient
+        for name, child in sorted(module.named_children(), key=lambda item: item[0] != "input_layernorm"):
+            reads = given if _PARALLEL.fullmatch(name) else needs_gradient
+            needs_gradient |= self.module(child, f"{path}.{name}", per, reads)
+        return needs_gradient
+
+    def matmul(self, size: int, weight: Any, per: Per, needs_gradient: bool) -> None:
+        self.cost.forward[Unit(per)] += 2 * size
+        self.cost.backward[Unit(per)] += 2 * size * (needs_gradient + getattr(weight, "requires_grad", False))
+        if self.cost.weight_bytes is not None and hasattr(weight, "element_size"):
+            self.cost.weight_bytes += getattr(weight, "ds_numel", weight.numel()) * weight.element_size()
+        else:
+            self.cost.weight_bytes = None
+
+    def adapted(self, layer: Any, path: str, per: Per, needs_gradient: bool) -> bool:
+        plain_lora = hasattr(layer, "lora_A") and not getattr(layer, "lora_variant", None)
+        if not plain_lora or not _features(layer.base_layer):
+            raise UncountableError("the model has adapters other than plain LoRA on linear layers")
+        output = self.module(layer.base_layer, f"{path}.base_layer", per, needs_gradient)
+        for adapter in () if layer.disable_adapters or layer.merged else layer.active_adapters:
+            if adapter in layer.lora_A:
+                narrow = self.module(layer.lora_A[adapter], f"{path}.A", per, needs_gradient)
+                output |= self.module(layer.lora_B[adapter], f"{path}.B", per, narrow)
+        return output
+
+    def mixture(self, module: Any, per: Per, needs_gradient: bool) -> bool:
+        self.cost.weight_bytes = None  # Which experts a decoding step reads depends on the routing.
+        chosen = getattr(self.config, "num_experts_per_tok", None)
+        weights = [w for name, w in module.named_parameters() if "bias" not in name]
+        if not chosen or any(len(shape_of(weight)) < 2 for weight in weights):
+            raise UncountableError(f"the size of {type(module).__name__} cannot be read")
+        for weight in weights:
+            shape = shape_of(weight)
+            self.matmul(math.prod(shape[-2:]) * (chosen if len(shape) == 3 else 1), weight, per, needs_gradient)
+            needs_gradient |= weight.requires_grad
+        return needs_gradient
+
+    def attention(self, module: Any, path: str, per: Per, needs_gradient: bool) -> bool:
+        kind = type(module).__name__
+        linear = {name: child for name, child in module.named_children() if _features(child)}
+        others = [child for name, child in module.named_children() if name not in linear]
+        hides_weights = any(_features(inner) for child in others for inner in child.modules())
+        made = {letter for name in linear for letter in _PROJECTIONS.get(name, "?")}
+        if made != set("qkv") or hides_weights or re.search("Sparse|Linear|Local", kind):
+            raise UncountableError(f"{kind} is not a standard attention")
+        cross = bool(_CROSS.search(path))
+        if cross and not self.has_source:
+            raise UncountableError("the model attends to states from outside it")
+
+        needs = dict.fromkeys("qkv", False)
+        widths: dict[str, int] = {}
+        for name, child in sorted(linear.items(), key=lambda item: not _PROJECTIONS[item[0]]):
+            role = _PROJECTIONS[name]
+            inputs, outputs = _features(child) or (0, 0)
+            widths[role] = outputs if role else inputs
+            if not role:
+                reads = any(needs.values()), per
+            elif cross and role != "q":
+                reads = self.source_needs_gradient, Per.SOURCE_TOKEN
+            else:
+                reads = needs[role[0]] if name.endswith("_b_proj") else needs_gradient, per
+            output = self.module(child, f"{path}.{name}", reads[1], reads[0])
+            needs.update(dict.fromkeys(role, output))
+
+        values = widths.get("") or widths["v"]
+        queries = widths.get("q", values)
+        pair = Per.CROSS_PAIR if cross else Per.SOURCE_PAIR if per is Per.SOURCE_TOKEN else Per.PAIR
+        unit = Unit(pair, None if cross else self.window(module))
+        self.cost.forward[unit] += 2 * (queries + values)
+        self.cost.backward[unit] += 2 * queries * (needs["q"] + needs["k"])
+        self.cost.backward[unit] += 2 * values * ((needs["q"] or needs["k"]) + needs["v"])
+        if "kv" in widths:
+            self.cost.weight_bytes = None  # Engines differ in whether they cache the latent or the heads.
+        else:
+            self.cost.cached[unit] += widths["qkv"] - queries if "qkv" in widths else widths["k"] + widths["v"]
+        self.layers += not cross
+        return needs_gradient or _trainable(module)
+
+    def window(self, attention: Any) -> int | None:
+        window = getattr(self.config, "sliding_window", None)
+        if kinds := getattr(self.config, "layer_types", None):
+            sliding = kinds[getattr(attention, "layer_idx", self.layers)] == "sliding_attention"
+            return getattr(self.config, "local_attention", window) if sliding else None
+        if layers := getattr(self.config, "attention_layers", None):
+            return self.config.window_size if layers[self.layers] == "local" else None
+        return window or None

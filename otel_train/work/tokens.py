@@ -1,0 +1,43 @@
+"""Finds the real sequences in padded, packed and padding-free batches. It works on copies on the host."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from otel_train.work.flops import Lengths
+
+Array = NDArray[Any]
+
+IGNORED_LABEL = -100
+
+
+def lengths(rows: int, columns: int, mask: Array | None, positions: Array | None) -> Lengths:
+    """Padding is read from the mask and never from token ids, since pad may equal the end token."""
+    if positions is None:
+        found = np.full(rows, columns) if mask is None else np.count_nonzero(mask[:, -columns:], axis=1)
+        return np.asarray(found, dtype=np.int64)
+    real = np.ones((rows, columns), bool) if mask is None else mask[:, -columns:] != 0
+    positions = np.broadcast_to(positions, real.shape)
+    starts = real.copy()
+    starts[:, 1:] &= (np.diff(positions) != 1) | ~real[:, :-1]
+    found = np.bincount(np.cumsum(starts[real]))[1:].astype(np.int64)
+    # With no mask, a packed row is filled up with position 0 over and over.
+    return found[found > 1] if mask is None and columns > 1 else found
+
+
+def labelled(labels: Array, *, shift: bool) -> int:
+    return int(np.count_nonzero((labels[:, 1:] if shift else labels) != IGNORED_LABEL))
+
+
+def completion_lengths(tokens: Array, end_tokens: Collection[int], pad: int | None) -> tuple[Lengths, int]:
+    """Each runs through its first end token. Also gives how many were cut off at the limit instead."""
+    is_end = np.isin(tokens, list(end_tokens))
+    ended = is_end.any(axis=1)
+    # A stop string or criterion ends a row with no end token, and padding follows.
+    unpadded = tokens.shape[1] - np.cumprod(tokens[:, ::-1] == pad, axis=1).sum(axis=1)
+    if not ended.any() and unpadded.max(initial=0) < tokens.shape[1]:
+        unpadded = np.full(len(tokens), tokens.shape[1])
+    found = np.where(ended, is_end.argmax(axis=1) + 1, unpadded)
+    return found.astype(np.int64), int(np.count_nonzero(~ended & (found == tokens.shape[1])))
