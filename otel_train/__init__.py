@@ -1,0 +1,7 @@
+"""OpenTelemetry tracing for training loops. Only the names exported here are public."""
+
+from otel_train.api import flush, span, step
+from otel_train.lifecycle import instrument, uninstrument
+from otel_train.version import __version__
+
+__all__ = ["__version__", "flush", "instrument", "span", "step", "uninstrument"]

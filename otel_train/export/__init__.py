@@ -1,0 +1,1 @@
+"""Takes finished traces off the training thread, to the local record and to OTLP."""

@@ -1,0 +1,115 @@
+"""The official OTLP exporters, set up from the standard variables and kept away from the user's `random`."""
+
+import importlib
+import os
+import random
+import sys
+from collections.abc import Iterable
+from typing import Any
+from urllib.parse import urlsplit
+
+from opentelemetry import trace
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import Event, ReadableSpan
+from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from otel_train import names
+from otel_train.record.spans import Attributes, Batch
+from otel_train.settings import otlp_option, otlp_protocol
+from otel_train.version import __version__
+
+TRACES, METRICS = "TRACES", "METRICS"
+SCOPE = InstrumentationScope(names.SCOPE, __version__)
+_SAMPLED = trace.TraceFlags(trace.TraceFlags.SAMPLED)
+_UNSET = trace.Status()
+_jitter = random.Random()
+
+
+def endpoint(signal: str = TRACES) -> str | None:
+    """None when the signal is not to be sent."""
+    switched_off = os.environ.get(f"OTEL_{signal}_EXPORTER", "").strip().lower() == "none"
+    return None if switched_off else otlp_option("ENDPOINT", signal)
+
+
+def endpoint_in_words(signal: str = TRACES) -> str | None:
+    url = endpoint(signal)
+    return url and without_secrets(url)
+
+
+def without_secrets(url: str) -> str:
+    """Without the password or query that it may hold."""
+    parts = urlsplit(url if "://" in url else f"//{url}")
+    return f"{parts.scheme}://" * bool(parts.scheme) + parts.netloc.rpartition("@")[2] + parts.path
+
+
+def exporter(signal: str, timeout: float | None = None) -> Any:
+    transport = "grpc" if otlp_protocol(signal) == "grpc" else "http"
+    module, name = ("trace", "OTLPSpanExporter") if signal == TRACES else ("metric", "OTLPMetricExporter")
+    kind = getattr(importlib.import_module(f"opentelemetry.exporter.otlp.proto.{transport}.{module}_exporter"), name)
+    keep_random_private()
+    return kind(timeout=timeout or _timeout(signal))
+
+
+def _timeout(signal: str) -> float:
+    """The specification counts milliseconds, and Python's exporters seconds. Nobody means 2000 s or 5 ms."""
+    try:
+        given = float(otlp_option("TIMEOUT", signal) or 10)
+    except ValueError:
+        return 10
+    return given / 1000 if given >= 100 else given
+
+
+def keep_random_private() -> None:
+    """The exporters draw their retry jitter from the global generator, which changes a seeded run's weights."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("opentelemetry.exporter.") and getattr(module, "random", None) is random:
+            vars(module)["random"] = _jitter
+
+
+def with_environment(resource: Attributes) -> Attributes:
+    instance = f"{resource[names.RUN_ID]}/{resource[names.RANK]}/{resource[names.PROCESS_ID]}"
+    defaults = {names.SERVICE_NAME: "otel-train", names.SERVICE_INSTANCE: instance}
+    return {**defaults, **OTELResourceDetector().detect().attributes, **resource}
+
+
+def launcher_links() -> list[tuple[int, int]]:
+    """TRACEPARENT becomes a link. As a parent it would make one trace of a whole run, or silence all of it."""
+    context = TraceContextTextMapPropagator().extract({"traceparent": os.environ.get("TRACEPARENT", "")})
+    launcher = trace.get_current_span(context).get_span_context()
+    return [(launcher.trace_id, launcher.span_id)] if launcher.is_valid else []
+
+
+def context(trace_id: int, span_id: int) -> trace.SpanContext:
+    return trace.SpanContext(trace_id, span_id, is_remote=False, trace_flags=_SAMPLED)
+
+
+def readable(batches: Iterable[Batch]) -> list[ReadableSpan]:
+    resources: dict[int, Resource] = {}
+    result = []
+    for attributes, spans in batches:
+        if id(attributes) not in resources:
+            resources[id(attributes)] = _Resource(attributes)
+        result += [
+            ReadableSpan(
+                span.name,
+                context(span.trace_id, span.span_id),
+                context(span.trace_id, span.parent_id) if span.parent_id else None,
+                resources[id(attributes)],
+                span.attributes,
+                [Event(name, details, time) for name, time, details in span.events],
+                [trace.Link(context(*link)) for link in span.links],
+                status=_UNSET if span.error is None else trace.Status(trace.StatusCode.ERROR, span.error),
+                start_time=span.start,
+                end_time=span.end,
+                instrumentation_scope=SCOPE,
+            )
+            for span in spans
+        ]
+    return result
+
+
+class _Resource(Resource):
+    """The encoder groups spans by resource, and the stock hash writes all attributes as JSON for each span."""
+
+    __hash__ = object.__hash__

@@ -1,0 +1,1 @@
+"""Spans, steps and run identity: everything that happens on the training thread."""

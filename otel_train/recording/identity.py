@@ -1,0 +1,118 @@
+"""Which run and rank this process is. Ranks agree on ids with no message, and never wait for one another."""
+
+import hashlib
+import os
+import platform
+import secrets
+import socket
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from otel_train import names
+from otel_train.faults import contained
+from otel_train.record.spans import Attributes
+from otel_train.version import __version__
+
+_RANK_VARIABLES = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    ("SLURM_PROCID", "SLURM_NTASKS"),
+    ("PMI_RANK", "PMI_SIZE"),
+)
+_JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
+_LIBRARIES = ("torch", "transformers", "trl", "accelerate", "peft", "deepspeed", "lightning", "vllm")
+
+
+@dataclass(frozen=True)
+class Identity:
+    run_id: str
+    # Tells the launches and restarts of one run apart, where the user has fixed its id.
+    launch: str
+    rank: int
+    world_size: int
+
+    def step_ids(self, attempt: int, step: int) -> tuple[int, int]:
+        """The step's trace id and root span id, the same on every rank."""
+        key = f"{self.run_id}/{self.launch}/{attempt}/{step}".encode()
+        digest = hashlib.blake2b(key, digest_size=24).digest()
+        return int.from_bytes(digest[:16], "big"), int.from_bytes(digest[16:], "big")
+
+    def resource(self) -> Attributes:
+        versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
+        versions |= {"python": platform.python_version(), "otel_train": __version__}
+        job = _first(_JOB_VARIABLES)
+        return {
+            names.RUN_ID: self.run_id,
+            names.RANK: self.rank,
+            names.WORLD_SIZE: self.world_size,
+            names.HOST_NAME: socket.gethostname(),
+            names.PROCESS_ID: os.getpid(),
+            **({names.JOB_ID: job} if job else {}),
+            **{names.LIBRARY_PREFIX + name: str(version) for name, version in versions.items() if version},
+        }
+
+
+def _first(variables: tuple[str, ...]) -> str | None:
+    return next(filter(None, map(os.environ.get, variables)), None)
+
+
+def _process_group() -> Any:
+    distributed = sys.modules.get("torch.distributed")
+    ready = distributed is not None and distributed.is_available() and distributed.is_initialized()
+    return distributed.group.WORLD if distributed is not None and ready else None
+
+
+def _position() -> tuple[int, int]:
+    if (group := _process_group()) is not None:
+        return group.rank(), group.size()
+    for pair in _RANK_VARIABLES:
+        rank, size = (os.environ.get(variable, "") for variable in pair)
+        if rank.isdigit() and size.isdigit():
+            return int(rank), int(size)
+    return 0, 1
+
+
+def is_settled() -> bool:
+    """False while a distributed job has yet to make the process group through which its ranks agree."""
+    return _process_group() is not None or _position()[1] == 1
+
+
+def resolve(run_id: str | None) -> Identity:
+    rank, world_size = _position()
+    launch = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+    if world_size > 1 or "TORCHELASTIC_RUN_ID" in os.environ:
+        launch = _agree(launch) or _from_launcher(run_id)
+    restart = _first(("TORCHELASTIC_RESTART_COUNT",)) or "0"
+    return Identity(run_id or launch, f"{launch}/{restart}", rank, world_size)
+
+
+def _agree(proposal: str) -> str | None:
+    with contained("Agreeing on the run id"):
+        if (group := _process_group()) is not None:
+            from torch.distributed.distributed_c10d import _get_default_store
+
+            store = group.get_group_store() if hasattr(group, "get_group_store") else _get_default_store()
+            # The first writer wins, and everybody gets its value back.
+            return str(store.compare_set("otel_train/launch", "", proposal).decode())
+    return None
+
+
+def _from_launcher(run_id: str | None) -> str:
+    """With no process group, what the launcher has given to all the ranks of this launch alone."""
+    get = os.environ.get
+    if job := _first(_JOB_VARIABLES):
+        shared = [job, get("SLURM_STEP_ID"), get("SLURM_RESTART_COUNT")]
+    elif (rendezvous := get("TORCHELASTIC_RUN_ID", "none")) != "none":
+        shared = [rendezvous]
+    elif run_id and get("LOCAL_WORLD_SIZE") != get("WORLD_SIZE"):
+        shared = [run_id]
+    else:
+        # One node: the ranks have one parent. Its start time tells it from an earlier holder of its pid.
+        stat = Path(f"/proc/{os.getppid()}/stat")
+        started = stat.read_text().rpartition(")")[2].split()[19] if stat.exists() else None
+        shared = [socket.gethostname(), str(os.getppid()), started, get("MASTER_PORT")]
+    return f"{job or 'job'}-{hashlib.blake2b(repr(shared).encode(), digest_size=5).hexdigest()}"

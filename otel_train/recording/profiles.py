@@ -1,0 +1,107 @@
+"""Decides which steps get a device profile, and names our phases inside it."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+from otel_train import names
+from otel_train.devices import profiler
+from otel_train.faults import contained, warn_once
+from otel_train.recording.run import Run
+from otel_train.recording.span import Span
+from otel_train.recording.trace import Trace
+from otel_train.settings import Settings
+
+
+class Profiles:
+    def __init__(self, settings: Settings, run: Run) -> None:
+        self.capture: profiler.Capture | None = None
+        self.users = 0  # The user's own profilers that have started, also those still waiting or warming up.
+        self.busy = False  # While we are the ones starting or stopping one.
+        self._settings = settings
+        self._run = run
+        self._asked = range(0)
+        self._trace: Trace | None = None
+        self._annotations: dict[Span, Any] = {}
+        self._disturbed = False
+
+    def step_began(self, trace: Trace) -> None:
+        assert trace.step is not None
+        if self._run.profile_request:
+            first = trace.step + self._settings.profile_warmup
+            self._asked, self._run.profile_request = range(first, first + self._run.profile_request), 0
+        self._trace = trace
+        if self.capture is None and (self._asked or self._settings.profile_steps):
+            with contained("Starting the profiler"):
+                self._start(trace, trace.step)
+        # Writing a profile out takes the start of the next step, which is thus no ordinary one either.
+        if self.capture is not None or self._disturbed:
+            trace.root.set_attribute(names.PROFILED, True)
+        self._disturbed = False
+
+    def step_ended(self, trace: Trace, last: bool = False) -> None:
+        if self.capture is not None:
+            if self.capture.warmup and not last:
+                with contained("Advancing the profiler"):
+                    self.capture.advance()
+            else:
+                self.stop()
+
+    def opened(self, span: Span) -> None:
+        if span.thread is not None or self.capture is None or self.capture.warmup:
+            return
+        if span.phase == names.EVAL and not self._settings.profile_eval:
+            self.stop()
+        else:
+            self._annotations[span] = profiler.annotation(names.span_name(span.phase, span.target))
+            self._annotations[span].__enter__()
+
+    def closed(self, span: Span) -> None:
+        if (annotation := self._annotations.pop(span, None)) is not None:
+            annotation.__exit__(None, None, None)
+
+    def stand_aside(self) -> None:
+        warn_once("profiler", "The program runs its own profiler, so otel-train's stands aside while it does.")
+        self.stop(keep=False)
+
+    def _wanted(self, step: int) -> bool:
+        ranks, rank = self._settings.profile_ranks, self._run.start().rank
+        chosen = ranks is None or any(rank in part for part in ranks)
+        return step in self._asked or (chosen and any(step in part for part in self._settings.profile_steps))
+
+    def _start(self, trace: Trace, step: int) -> None:
+        ahead = next((n for n in range(self._settings.profile_warmup + 1) if self._wanted(step + n)), None)
+        if ahead is None:
+            return
+        if self.users or profiler.is_running():
+            self.stand_aside()
+            return
+        self.busy = True
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                capture = profiler.Capture(trace.device.type, ahead, self._settings)
+                capture.start()
+            self.capture = capture
+        finally:
+            self.busy = False
+
+    def stop(self, keep: bool = True) -> None:
+        capture, trace, self.capture = self.capture, self._trace, None
+        if capture is None or trace is None:
+            return
+        self._disturbed = self.busy = True
+        with contained("Writing the profile"), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for span in reversed(list(self._annotations)):
+                self.closed(span)
+            path = self._path(trace) if keep and not capture.warmup and trace.step is not None else None
+            operators = capture.finish(path)
+            if path is not None:
+                trace.root.set_attributes({names.PROFILE_PATH: path, names.PROFILE_OPERATORS: operators or None})
+        self.busy = False
+
+    def _path(self, trace: Trace) -> Path:
+        identity = self._run.start()
+        folder = self._run.folder or Path("otel-train-runs", identity.run_id).absolute()
+        return folder / "profiles" / f"step-{trace.step}.rank-{identity.rank}.{trace.trace_id >> 96:08x}.json"

@@ -1,0 +1,65 @@
+"""Attribute values, from what training produces to what every OTLP backend can store."""
+
+import math
+import numbers
+from collections.abc import Callable
+from enum import Enum
+from pathlib import PurePath
+from typing import Any
+
+from otel_train.devices.readback import Late
+from otel_train.faults import warn_once
+
+MAX_TEXT = 4096
+MAX_ITEMS = 128
+
+
+def hold(value: Any, read: Callable[[Any], Late]) -> Any:
+    """Fix a value as it is now, on the caller's thread. Other objects are not printed: that could stall."""
+    if isinstance(value, Enum):
+        value = value.value
+    if isinstance(value, str | PurePath):
+        return text(value)
+    if isinstance(value, list | tuple):
+        if len(value) > MAX_ITEMS:
+            warn_once("long list", f"An attribute keeps the first {MAX_ITEMS} items of a list.")
+        return [_kind(item) if isinstance(item, list | tuple) else hold(item, read) for item in value[:MAX_ITEMS]]
+    if hasattr(value, "detach") and hasattr(value, "numel"):
+        return read(value) if value.numel() == 1 else f"<tensor of shape {list(value.shape)}>"
+    if type(value).__module__ == "numpy" and hasattr(value, "size"):
+        return hold(value.item() if value.size == 1 else value.ravel()[: MAX_ITEMS + 1].tolist(), read)
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    return str(value) if type(value).__module__ == "torch" else _kind(value)
+
+
+def _kind(value: object) -> str:
+    return f"<{type(value).__qualname__}>"
+
+
+def text(value: object, limit: int = MAX_TEXT) -> str:
+    whole = str(value)
+    if len(whole) > limit:
+        warn_once("long text", f"A text of {len(whole):,} characters was cut to {limit:,}.")
+        whole = f"{whole[: limit - 32]}... ({len(whole) - limit + 32} more)"
+    return whole if whole.isascii() else whole.encode(errors="replace").decode()
+
+
+def finish(value: Any) -> Any:
+    """The exported form of a held value."""
+    kind = type(value)
+    if kind is float:
+        # One NaN or Inf makes Jaeger answer 500 for the trace, and for every search of its service.
+        return value if math.isfinite(value) else "NaN" if value != value else "Inf" if value > 0 else "-Inf"
+    if kind is int and not -(2**63) <= value < 2**63:
+        return float(value) if value.bit_length() < 1024 else "Inf" if value > 0 else "-Inf"
+    if kind is Late:
+        return finish(value.get().item())
+    if kind is list:
+        items = [finish(item) for item in value]
+        kinds = set(map(type, items))
+        # OpenTelemetry's arrays hold one type.
+        return items if len(kinds) < 2 else list(map(float if kinds == {int, float} else str, items))
+    return value
