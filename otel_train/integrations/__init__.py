@@ -1,0 +1,47 @@
+"""One file for each library. Each has a table, HOOKS, which drives both patching and undoing."""
+
+import importlib
+
+import wrapt
+
+from otel_train.faults import contained
+from otel_train.integrations import patching
+from otel_train.recording import eager
+
+# The oldest and newest release of each library that the tests run.
+TESTED = {
+    "torch": ("2.13", "2.13"),
+    "transformers": ("5.19", "5.27"),
+    "trl": ("1.0", "1.20"),
+    "accelerate": ("1.16", "1.16"),
+    "peft": ("0.22", "0.22"),
+    "lightning": ("2.6", "2.6"),
+    "deepspeed": ("0.20", "0.20"),
+    "vllm": ("0.32", "0.32"),
+    "opentelemetry-sdk": ("1.30", "1.46"),
+}
+
+# All of these libraries need torch, so the files load with it. Their hooks then wait for their own modules.
+_FILES = (
+    *("torch_modules", "torch_loop", "torch_distributed", "torch_tools"),
+    *("accelerate", "deepspeed", "lightning", "transformers", "trl", "trl_async", "vllm"),
+)
+
+
+def install() -> None:
+    if patching.begin():
+        wrapt.register_post_import_hook(patching.while_installed(_load), "torch")
+
+
+def uninstall() -> None:
+    patching.undo()
+
+
+def _load(torch: object) -> None:
+    eager.mark_all()
+    for name in _FILES:
+        with contained(f"Instrumenting {name}"):
+            file = importlib.import_module(f"{__name__}.{name}")
+            for hook in file.HOOKS:
+                patching.apply_on_import(hook)
+            getattr(file, "install", int)()

@@ -1,0 +1,50 @@
+"""Accelerate. Its backward and its optimizer reach torch's own, which are traced there."""
+
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+from otel_train import names
+from otel_train.integrations import patching
+from otel_train.integrations.patching import Around, Call, Hook, phase
+from otel_train.integrations.torch_loop import data_span
+from otel_train.recording.recorder import Recorder
+
+
+def batches(recorder: Recorder, call: Call) -> Around:
+    """Its loaders read one batch ahead, so the fetches that torch sees are out of step with the loop."""
+    source = yield
+    try:
+        length = len(call.instance)
+    except TypeError:
+        length = None
+    call.result = _timed(source, length)
+
+
+def _timed(source: Iterator[Any], length: int | None) -> Iterator[Any]:
+    numbers = count()
+
+    def fetch(recorder: Recorder, call: Call) -> Around:
+        last = next(numbers) == length
+        if recorder.in_training():
+            with data_span(recorder, last=last):
+                yield
+
+    end = object()
+    traced_next = patching.wrap(next, fetch)
+    while (batch := traced_next(source, end)) is not end:
+        yield batch
+
+
+def prepared(recorder: Recorder, call: Call) -> Around:
+    yield
+    recorder.model_device = str(call.instance.device)
+
+
+HOOKS = [
+    Hook("accelerate.data_loader", "DataLoaderShard.__iter__", batches),
+    Hook("accelerate.data_loader", "DataLoaderDispatcher.__iter__", batches),
+    Hook("accelerate.accelerator", "Accelerator.prepare", prepared),
+    Hook("accelerate.accelerator", "Accelerator.clip_grad_norm_", phase(names.CLIP)),
+    Hook("accelerate.accelerator", "Accelerator.save_state", phase(names.CHECKPOINT)),
+]

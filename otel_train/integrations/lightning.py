@@ -1,0 +1,30 @@
+"""Lightning, under both of its package names."""
+
+from otel_train import names
+from otel_train.integrations.patching import Around, Call, Hook, phase
+from otel_train.recording.recorder import Recorder
+
+
+def fit(recorder: Recorder, call: Call) -> Around:
+    recorder.model_device = str(call.instance.trainer.strategy.root_device)
+    with recorder.steps.led_by_trainer():
+        yield
+
+
+def batch(recorder: Recorder, call: Call) -> Around:
+    recorder.steps.begin(call.instance.trainer.global_step + 1)
+    yield
+
+
+HOOKS = [
+    Hook(f"{package}.{module}", path, function)
+    for package in ("lightning.pytorch", "pytorch_lightning")
+    for module, path, function in (
+        ("loops.fit_loop", "_FitLoop.run", fit),
+        ("loops.training_epoch_loop", "_TrainingEpochLoop.advance", batch),
+        ("loops.evaluation_loop", "_EvaluationLoop.run", phase(names.EVAL, alone=True)),
+        ("strategies.strategy", "Strategy.training_step", phase(names.FORWARD)),
+        ("trainer.connectors.logger_connector.logger_connector", "_LoggerConnector.log_metrics", phase(names.LOG)),
+        ("trainer.trainer", "Trainer.save_checkpoint", phase(names.CHECKPOINT)),
+    )
+]

@@ -1,0 +1,247 @@
+"""Puts hooks around a library's functions, such that no hook can affect the call.
+
+A hook is a generator, `hook(recorder, call)`. The function runs at its one `yield`, exactly once, and its
+result or exception arrives there. A hook that returns without yielding stands aside. Whatever a hook raises
+becomes a warning.
+"""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Generator, Iterable, Iterator
+from time import thread_time_ns
+from typing import Any, NamedTuple
+
+import wrapt
+
+from otel_train import faults, names
+from otel_train.recording import span as spans
+from otel_train.recording.eager import compiling, never_compiled, pass_through
+from otel_train.recording.recorder import Recorder
+from otel_train.recording.span import Span
+
+Around = Generator[None, Any, None]
+HookFunction = Callable[[Recorder, "Call"], Around]
+
+_MISSING = object()
+# (owner, name, what it had of its own, what we put there)
+_patches: list[tuple[Any, str, Any, Any]] = []
+_installation: object | None = None
+
+
+class Hook(NamedTuple):
+    module: str
+    path: str
+    function: HookFunction
+    optional: bool = False  # Only some supported versions have it.
+
+
+class Call:
+    """A hook may replace `args` and `kwargs` before the call, and `result` after it."""
+
+    __slots__ = ("args", "kwargs", "result")
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.args, self.kwargs = args, kwargs
+        self.result: Any = None
+
+    @property
+    def instance(self) -> Any:
+        return self.args[0]
+
+    def get(self, index: int, name: str, default: Any = None) -> Any:
+        return self.args[index] if index < len(self.args) else self.kwargs.get(name, default)
+
+    def set(self, index: int, name: str, value: Any) -> None:
+        if index < len(self.args):
+            self.args = (*self.args[:index], value, *self.args[index + 1 :])
+        else:
+            self.kwargs[name] = value
+
+
+@never_compiled
+def start(hook: HookFunction, recorder: Recorder, call: Call) -> Around | None:
+    began = thread_time_ns()
+    try:
+        around = hook(recorder, call)
+        next(around)
+        return around
+    except StopIteration:
+        return None
+    except Exception as error:
+        faults.report(f"Tracing {hook.__qualname__}", error)
+        return None
+    finally:
+        recorder.run.hook_nanoseconds += thread_time_ns() - began
+
+
+@never_compiled
+def finish(around: Around, recorder: Recorder, result: Any, error: BaseException | None) -> None:
+    began = thread_time_ns()
+    frames = error.__traceback__ if error is not None else None
+    try:
+        around.send(result) if error is None else around.throw(error)
+    except StopIteration:
+        pass
+    except BaseException as raised:
+        # A generator turns a StopIteration that is thrown into it into a RuntimeError.
+        if error is None or error not in (raised, raised.__cause__):
+            if not isinstance(raised, Exception):
+                raise
+            faults.report(f"Tracing {around.__qualname__}", raised)  # type: ignore[attr-defined]
+    finally:
+        if error is not None:
+            error.__traceback__ = frames
+        recorder.run.hook_nanoseconds += thread_time_ns() - began
+
+
+def wrap(function: Any, hook: HookFunction) -> Any:
+    """A plain function, so that it binds, pickles and compiles as the original did."""
+
+    @pass_through
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        if compiling() or (recorder := spans.active) is None:
+            return function(*args, **kwargs)
+        call = Call(args, kwargs)
+        around = start(hook, recorder, call)
+        if around is None:
+            return function(*args, **kwargs)
+        del args, kwargs
+        try:
+            call.result = function(*call.args, **call.kwargs)
+        except BaseException as error:
+            finish(around, recorder, None, error)
+            raise
+        finish(around, recorder, call.result, None)
+        return call.result
+
+    async def traced_async(*args: Any, **kwargs: Any) -> Any:
+        call, recorder = Call(args, kwargs), spans.active
+        if recorder is None or (around := start(hook, recorder, call)) is None:
+            return await function(*args, **kwargs)
+        try:
+            call.result = await function(*call.args, **call.kwargs)
+        except BaseException as error:
+            finish(around, recorder, None, error)
+            raise
+        finish(around, recorder, call.result, None)
+        return call.result
+
+    return functools.wraps(function)(traced_async if spans.is_async(function) else traced)
+
+
+never_compiled(Call.__init__)
+
+
+def replace(owner: Any, name: str, replacement: Any) -> None:
+    """Set an attribute of a module or class until `undo`."""
+    _patches.append((owner, name, vars(owner).get(name, _MISSING), replacement))
+    setattr(owner, name, replacement)
+
+
+def is_patched(owner: Any, name: str) -> bool:
+    return any(patched is owner and attribute == name for patched, attribute, _, _ in _patches)
+
+
+def patch(owner: Any, name: str, hook: HookFunction) -> None:
+    if not is_patched(owner, name):
+        replace(owner, name, wrap(getattr(owner, name), hook))
+
+
+def patch_overrides(kind: type, hooks: Iterable[tuple[str, HookFunction]]) -> None:
+    """Patch each class that defines these methods, since an override need not call the one that it hides."""
+    for name, hook in hooks:
+        owners = [owner for owner in kind.__mro__ if inspect.isfunction(vars(owner).get(name))]
+        for owner in owners:
+            patch(owner, name, hook)
+        if not owners:
+            _warn_missing(f"{kind.__name__}.{name}")
+
+
+def _warn_missing(seam: str) -> None:
+    faults.warn_once(
+        seam,
+        f"This version of the library has no {seam}, so its span is missing from the trace. "
+        "`otel-train doctor` lists the versions that have been tested.",
+    )
+
+
+def apply_on_import(hook: Hook) -> None:
+    def apply(module: Any) -> None:
+        *parents, name = hook.path.split(".")
+        try:
+            owner = functools.reduce(getattr, parents, module)
+            getattr(owner, name)
+        except AttributeError:
+            if not hook.optional:
+                _warn_missing(f"{hook.module}.{hook.path}")
+            return
+        patch(owner, name, hook.function)
+
+    wrapt.register_post_import_hook(while_installed(apply), hook.module)
+
+
+def while_installed(callback: Callable[[Any], None]) -> Callable[[Any], None]:
+    """An import hook cannot be taken back, so it lapses instead."""
+    installation = _installation
+
+    def on_import(module: Any) -> None:
+        if installation is _installation:
+            with faults.contained(f"Instrumenting {module.__name__}"):
+                callback(module)
+
+    return on_import
+
+
+def begin() -> bool:
+    """False if the hooks are in place already."""
+    global _installation
+    if _installation is not None:
+        return False
+    _installation = object()
+    return True
+
+
+undo_also: list[Callable[[], None]] = []
+
+
+def undo() -> None:
+    global _installation
+    _installation = None
+    while undo_also:
+        undo_also.pop()()
+    while _patches:
+        owner, name, original, ours = _patches.pop()
+        # If somebody has wrapped ours in turn, it stays, and passes calls straight through.
+        if vars(owner).get(name) is ours:
+            delattr(owner, name) if original is _MISSING else setattr(owner, name, original)
+
+
+@contextlib.contextmanager
+def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """For the length of one call: nothing of ours stays on a user's object."""
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if getattr(owner, name) is value:
+            setattr(owner, name, original)
+
+
+def once(recorder: Recorder, phase: str, target: str | None = None) -> contextlib.AbstractContextManager[Span]:
+    """A span, or the open one of this phase: a piece of work gets one span, however many layers we patch."""
+    outer = recorder.enclosing()
+    return contextlib.nullcontext(outer) if outer and outer.phase == phase else Span(phase, target)
+
+
+def phase(name: str, target: str | None = None, *, alone: bool = False) -> HookFunction:
+    """A hook that is just a span. With `alone`, it is traced outside training too."""
+
+    def hook(recorder: Recorder, call: Call) -> Around:
+        if alone or recorder.in_training():
+            with once(recorder, name, target):
+                yield
+
+    hook.__qualname__ = names.span_name(name, target)
+    return hook

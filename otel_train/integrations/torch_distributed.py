@@ -1,0 +1,119 @@
+"""`wait` spans: the time for which this rank is blocked on the others."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import get_ident
+from typing import Any
+
+import torch
+
+from otel_train import faults, names
+from otel_train.integrations.patching import Around, Call, Hook, HookFunction
+from otel_train.record.beacon import COLLECTIVES
+from otel_train.recording.eager import never_compiled
+from otel_train.recording.recorder import Recorder
+from otel_train.recording.span import Span
+
+# Each with the position of its `async_op` argument, if it has one. Older versions of torch lack some.
+_COLLECTIVES = {
+    **dict.fromkeys(("all_reduce", "all_gather", "broadcast", "all_to_all"), 3),
+    **dict.fromkeys(("all_gather_single", "all_gather_into_tensor"), 3),
+    **dict.fromkeys(("reduce", "gather", "scatter"), 4),
+    **dict.fromkeys(("reduce_scatter", "reduce_scatter_single", "reduce_scatter_tensor"), 4),
+    "all_to_all_single": 5,
+    "barrier": 1,
+    **dict.fromkeys(("all_gather_object", "gather_object", "broadcast_object_list", "scatter_object_list"), 99),
+    **dict.fromkeys(("monitored_barrier", "send", "recv", "send_object_list", "recv_object_list"), 99),
+}
+
+
+def _blocked_span(recorder: Recorder) -> Span | None:
+    """The span that a wait here would interrupt. None if there is nobody to wait for, or it is waiting already."""
+    if not recorder.on_training_thread() or recorder.run.identity is None or recorder.run.identity.world_size == 1:
+        return None
+    span = recorder.current()
+    return None if span is None or span.phase == names.WAIT else span
+
+
+def _collective(name: str, async_position: int = 99, *, counts: bool = True) -> HookFunction:
+    def hook(recorder: Recorder, call: Call) -> Around:
+        if (outer := _blocked_span(recorder)) is None:
+            return
+        recorder.beacon.words[COLLECTIVES] += counts
+        if recorder.device.on_side_stream():
+            # Compute joins it at an event that we do not see, so the phase's own time may hold waiting.
+            outer.set_attribute(names.HIDDEN_WAITS, True)
+        elif not call.get(async_position, "async_op"):
+            with Span(names.WAIT, name):
+                yield
+
+    hook.__qualname__ = name
+    return hook
+
+
+def ddp_forward(recorder: Recorder, call: Call) -> Around:
+    ddp = call.instance
+    if torch.is_grad_enabled():
+        recorder.syncs_gradients = ddp.require_backward_grad_sync
+        # Before its second backward, DDP agrees on new buckets, in C++.
+        if not ddp._has_rebuilt_buckets and not ddp.find_unused_parameters:
+            yield from _collective("buckets")(recorder, call)
+
+
+@contextmanager
+def gradient_waits(recorder: Recorder, call: Call) -> Iterator[None]:
+    """Around one call of backward.
+
+    DDP waits for its all-reduce in a final callback of the autograd engine. Ours, queued as the pass starts,
+    runs just before that one, and so marks where work ends. Under re-entrant checkpointing DDP's may belong
+    to a nested pass, so each of those gets one too.
+    """
+    given = call.get(0, "tensors")
+    root = given if torch.is_tensor(given) else next(iter(given), None) if isinstance(given, list | tuple) else None
+    node, parent = getattr(root, "grad_fn", None), recorder.backward
+    identity = recorder.run.identity
+    if node is None or parent is None or identity is None or identity.world_size == 1:
+        yield
+        return
+    wait = Span(names.WAIT, "gradients")
+
+    @never_compiled
+    def work_ended() -> None:
+        with faults.contained("Timing the wait for gradients"):
+            recorder.beacon.words[COLLECTIVES] += 1
+            recorder.open(wait, parent)
+
+    @never_compiled
+    def started(gradients: Any) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            recorder.autograd_thread = get_ident()
+            if recorder.syncs_gradients:
+                torch.autograd.Variable._execution_engine.queue_callback(work_ended)
+
+    handle = node.register_prehook(started)
+    try:
+        yield
+    except BaseException as error:
+        wait.__exit__(None, error, None)
+        raise
+    finally:
+        handle.remove()
+        wait.end()
+
+
+HOOKS = [
+    *(
+        Hook("torch", f"distributed.{module}{name}", _collective(name, position), optional=True)
+        for name, position in _COLLECTIVES.items()
+        for module in ("", "distributed_c10d.")
+    ),
+    Hook("torch", "distributed.Work.wait", _collective("async", counts=False), optional=True),
+    Hook("torch", "nn.parallel.DistributedDataParallel._sync_buffers", _collective("buffers")),
+    Hook("torch", "nn.parallel.DistributedDataParallel._pre_forward", ddp_forward),
+    Hook(
+        "torch.distributed._functional_collectives",
+        "AsyncCollectiveTensor.trigger_wait",
+        _collective("async", counts=False),
+        optional=True,
+    ),
+]

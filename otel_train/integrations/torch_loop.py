@@ -1,0 +1,147 @@
+"""The phases that every torch loop has: data, backward, clip and optimizer."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from otel_train import names
+from otel_train.devices import backends
+from otel_train.integrations import patching
+from otel_train.integrations.patching import Around, Call, Hook, once, phase
+from otel_train.integrations.torch_distributed import gradient_waits
+from otel_train.integrations.torch_modules import is_evaluating, unobserved
+from otel_train.recording import span as spans
+from otel_train.recording.recorder import Recorder
+from otel_train.recording.span import Span
+
+
+def data_span(recorder: Recorder, *, last: bool) -> Any:
+    """`last` is the fetch that finds the data used up, and thus begins no step."""
+    span = once(recorder, names.DATA)
+    if isinstance(span, Span):
+        evaluating = recorder.steps.detecting and recorder.enclosing() is None and is_evaluating()
+        span.given = {names.EVALUATION: True} if evaluating else None
+        span.starts_step = not (last or evaluating)
+    return span
+
+
+def fetch(recorder: Recorder, call: Call) -> Around:
+    if recorder.in_training():
+        batches = call.instance
+        try:
+            last = batches._num_yielded >= len(batches)
+        except TypeError:
+            last = False
+        with data_span(recorder, last=last):
+            yield
+
+
+def backward(recorder: Recorder, call: Call) -> Around:
+    if recorder.backward is not None:  # Re-entrant checkpointing.
+        with gradient_waits(recorder, call):
+            yield
+    elif recorder.in_training() and recorder.on_training_thread():
+        with backward_span(recorder), gradient_waits(recorder, call):
+            yield
+
+
+@contextmanager
+def backward_span(recorder: Recorder) -> Iterator[None]:
+    with once(recorder, names.BACKWARD) as span, unobserved():
+        before, recorder.backward = recorder.backward, span if span.trace else None
+        try:
+            yield
+        finally:
+            recorder.backward, recorder.autograd_thread = before, None
+
+
+@contextmanager
+def optimizer_span(recorder: Recorder, optimizer: Any, name: str | None = None) -> Iterator[Span]:
+    outer, detector = recorder.enclosing(), recorder.steps.detector
+    if outer is None or outer.phase != names.OPTIMIZER:
+        detector.stepping(optimizer)
+    with once(recorder, names.OPTIMIZER, name or type(optimizer).__name__) as span:
+        yield span
+    detector.stepped(optimizer)
+
+
+def optimizer_step(recorder: Recorder, call: Call) -> Around:
+    optimizer, closure = call.instance, call.get(1, "closure")
+    if not recorder.on_training_thread() or recorder.backward is not None:
+        return  # One optimizer for each weight, run from gradient hooks: that is part of backward.
+    if not callable(closure):
+        with optimizer_span(recorder, optimizer):
+            yield
+        return
+
+    # The closure runs forward and backward, which are not the optimizer's time. Its own begins after that.
+    def between_closures(recorder: Recorder, call: Call) -> Around:
+        own.close()
+        yield
+        own.enter_context(once(recorder, names.OPTIMIZER, type(optimizer).__name__))
+
+    call.set(1, "closure", patching.wrap(closure, between_closures))
+    with ExitStack() as own:
+        yield
+    recorder.steps.detector.stepped(optimizer)
+
+
+def scaled_step(recorder: Recorder, call: Call) -> Around:
+    """When gradients overflow, the scaler never calls the optimizer. That is a step all the same."""
+    optimizer = call.get(1, "optimizer")
+    if not isinstance(optimizer, torch.optim.Optimizer) or hasattr(optimizer, "gradient_state"):
+        return
+    with optimizer_span(recorder, optimizer) as span:
+        before = recorder.steps.optimizer_calls
+        yield
+        if recorder.steps.optimizer_calls == before:
+            span.set_attribute(names.SKIPPED, True)
+
+
+def optimizer_created(recorder: Recorder, call: Call) -> Around:
+    yield
+    _adopt(recorder, call.instance)
+
+
+def _adopt(recorder: Recorder, optimizer: Any) -> None:
+    patching.patch(type(optimizer), "step", optimizer_step)
+    recorder.steps.detector.created(optimizer)
+    weight = next((weight for group in optimizer.param_groups for weight in group["params"]), None)
+    if weight is not None and weight.device.type != "meta":
+        recorder.model_device = recorder.model_device or str(weight.device)
+
+
+def optimizer_restored(recorder: Recorder, call: Call) -> Around:
+    """A resumed loop goes on from its optimizer's own count, if that is on the host."""
+    yield
+    count: Any = next((state.get("step") for state in call.instance.state.values()), None)
+    on_host = isinstance(count, int | float) or (torch.is_tensor(count) and count.device.type == backends.CPU)
+    if on_host and recorder.steps.detecting and recorder.steps.trace is None:
+        recorder.steps.number = int(count)
+
+
+def install() -> None:
+    """Find the optimizers that were made before tracing was switched on. Making one hooks its class."""
+    kinds, made = [torch.optim.Optimizer], set()
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+        if getattr(kind.step, "hooked", False):
+            made.add(kind)
+    if made and spans.active is not None:
+        for found in gc.get_objects():
+            if type(found) in made and "param_groups" in vars(found):
+                _adopt(spans.active, found)
+
+
+HOOKS = [
+    Hook("torch", "utils.data.dataloader._BaseDataLoaderIter.__next__", fetch),
+    Hook("torch", "autograd.backward", backward),
+    Hook("torch", "nn.utils.clip_grad_norm_", phase(names.CLIP)),
+    Hook("torch", "nn.utils.clip_grad_value_", phase(names.CLIP)),
+    Hook("torch", "optim.Optimizer.__init__", optimizer_created),
+    Hook("torch", "optim.Optimizer.load_state_dict", optimizer_restored),
+    Hook("torch", "amp.GradScaler.step", scaled_step),
+]

@@ -1,0 +1,146 @@
+"""Sees each outermost call of a torch module, for its `forward` span and for its tokens and FLOPs.
+
+It wraps Module.__call__, since global hooks make torch.compile warn and hooks on a model stay on it.
+"""
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
+from weakref import ref
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from otel_train import names
+from otel_train.integrations import patching
+from otel_train.integrations.patching import Around, Call, Hook
+from otel_train.recording.eager import never_compiled, pass_through
+from otel_train.recording.recorder import Recorder
+from otel_train.recording.span import Span
+from otel_train.work.measures import Pass
+from otel_train.work.models import Model, model_of, unwrap
+
+HOOKS: list[Hook] = []
+
+# Spans that take the model calls inside them for their own work.
+_MEASURED = (names.FORWARD, names.LOGPROBS, names.REWARD)
+
+
+class _Thread(threading.local):
+    inside = False
+
+
+class _Trained:
+    """The model that last ran with gradients, and its mode then."""
+
+    model: Any = type(None)  # Called like a weak reference.
+    mode = True
+
+
+_thread = _Thread()
+
+
+def install() -> None:
+    original = torch.nn.Module.__call__
+    outermost = patching.wrap(original, model_call)
+
+    @pass_through
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # Every layer of every model comes through here.
+        if is_dynamo_compiling() or _thread.inside:
+            return original(self, *args, **kwargs)
+        return outermost(self, *args, **kwargs)
+
+    _Trained.model = type(None)
+    never_compiled(is_dynamo_compiling)
+    patching.replace(torch.nn.Module, "__call__", __call__)
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Module calls in here are part of work that is accounted for already."""
+    before, _thread.inside = _thread.inside, True
+    try:
+        yield
+    finally:
+        _thread.inside = before
+
+
+def is_unobserved() -> bool:
+    return _thread.inside
+
+
+def is_evaluating(module: Any = None) -> bool:
+    """Whether a plain loop is validating: its model has left training mode, or runs without gradients."""
+    trained = _Trained.model()
+    if trained is not None and _Trained.mode and not trained.training:
+        return True
+    return not torch.is_grad_enabled() and (module is None or module is trained)
+
+
+def model_call(recorder: Recorder, call: Call) -> Around:
+    outer = recorder.enclosing()
+    phase = outer.phase if outer else None
+    if not recorder.in_training() or phase not in (None, names.EVAL, *_MEASURED) or torch.compiler.is_compiling():
+        with unobserved():
+            yield
+        return
+    module = unwrap(call.instance)
+    model = model_of(module) if any(True for _ in module.parameters()) else None
+    if model is None:  # A loss or a transform.
+        return
+
+    learns = torch.is_grad_enabled() and model.trainable
+    if learns and recorder.on_training_thread():
+        recorder.model_device = str(model.weight.device)
+        if outer is None:
+            _Trained.model, _Trained.mode = ref(module), module.training
+    with _span_for(outer, module, model, learns) as span:
+        work = None
+        if span.trace is not None and not model.is_shell:
+            work = Pass.of(model, call.args[1:], call.kwargs, span.trace.read)
+        if work is None and (model.is_shell or model.is_pretrained):
+            yield  # The calls that it makes are the ones to measure.
+            return
+        if work is None:
+            dtype = model.dtype()
+            span.measure(lambda: {names.DTYPE: dtype})
+        with unobserved():
+            output = yield
+        if work is not None:
+            account(recorder, span, work, output)
+
+
+def _span_for(outer: Span | None, module: Any, model: Model, learns: bool) -> Any:
+    if outer is None and not learns and is_evaluating(module):
+        span = Span(names.FORWARD, attributes={names.EVALUATION: True})
+        span.starts_step = False
+        return span
+    if outer is None or outer.phase == names.EVAL:
+        return Span(names.FORWARD)
+    if outer.phase == names.FORWARD and not learns and outer.learns:
+        # A preference trainer scores its reference inside the loss. Those are not tokens trained on.
+        return Span(names.LOGPROBS, "reference" if model.is_reference or not module.training else None)
+    return nullcontext(outer)
+
+
+def account(recorder: Recorder, span: Span, work: Pass, output: Any) -> None:
+    """Book the pass to `span`, and its backward pass to whichever backward span reaches the output."""
+    work.batch_ranks = max(work.batch_ranks, recorder.batch_ranks)
+    span.measure(work.forward)
+    if not torch.is_grad_enabled():
+        return
+    booked = None
+
+    @never_compiled
+    def reached(gradients: Any) -> None:
+        nonlocal booked
+        if not is_dynamo_compiling() and recorder.backward is not None and recorder.backward is not booked:
+            booked = recorder.backward
+            booked.measure(work.backward)
+
+    values = output.values() if isinstance(output, Mapping) else output if isinstance(output, tuple) else (output,)
+    for value in values:
+        if isinstance(value, torch.Tensor) and value.grad_fn is not None:
+            value.grad_fn.register_prehook(reached)

@@ -1,0 +1,137 @@
+"""Transformers: the Trainer, with every subclass of it, and `generate`."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from otel_train import names
+from otel_train.integrations import patching, trl
+from otel_train.integrations.patching import Around, Call, Hook, once, phase
+from otel_train.integrations.torch_modules import is_unobserved, unobserved
+from otel_train.record.spans import Attributes
+from otel_train.recording.recorder import Recorder
+from otel_train.work import measures, tokens
+from otel_train.work.models import model_of
+
+
+def _meet(recorder: Recorder, trainer: Any) -> None:
+    """Only now is the trainer's own class known."""
+    patching.patch_overrides(type(trainer), [*_METHODS, *trl.methods_of(trainer)])
+    recorder.model_device = str(trainer.args.device)
+    recorder.batch_ranks = getattr(trainer, "get_tp_size", lambda: 1)()
+
+
+def train(recorder: Recorder, call: Call) -> Around:
+    _meet(recorder, call.instance)
+    with recorder.steps.led_by_trainer():
+        yield
+
+
+def evaluate(recorder: Recorder, call: Call) -> Around:
+    if not recorder.steps.trainers:
+        _meet(recorder, call.instance)
+    with once(recorder, names.EVAL):
+        yield
+
+
+def batch_samples(recorder: Recorder, call: Call) -> Around:
+    if recorder.enclosing() is None:
+        recorder.steps.begin(call.instance.state.global_step + 1)
+    with once(recorder, names.DATA):
+        yield
+
+
+def compute_loss(recorder: Recorder, call: Call) -> Around:
+    if recorder.in_training():
+        with once(recorder, names.FORWARD) as span:
+            span.learns = torch.is_grad_enabled()
+            yield
+
+
+def step_counted(recorder: Recorder, call: Call) -> Around:
+    """Some optimizers step where we cannot see it, as inside backward."""
+    recorder.steps.stepped = True
+    yield
+
+
+_METHODS = [
+    ("get_batch_samples", batch_samples),
+    ("compute_loss", compute_loss),
+    ("log", phase(names.LOG)),
+    ("evaluate", evaluate),
+    ("_save_checkpoint", phase(names.CHECKPOINT)),
+]
+
+
+def generate(recorder: Recorder, call: Call) -> Around:
+    if is_unobserved():
+        return  # An assistant model, or a model that generates inside its own forward.
+    recorder.model_device = recorder.model_device or str(call.instance.device)
+    with once(recorder, names.GENERATE, "transformers") as span, unobserved():
+        output = yield
+        if span.trace is not None and (measure := _measure_generation(call, output, span.trace.read)):
+            span.measure(measure)
+
+
+def _measure_generation(call: Call, output: Any, read: measures.Read) -> measures.Measure | None:
+    module, given = call.instance, call.kwargs
+    configs = [call.get(2, "generation_config"), module.generation_config]
+
+    def option(name: str) -> Any:
+        values = [given.get(name), *(getattr(config, name, None) for config in configs)]
+        return next((value for value in values if value is not None), None)
+
+    ids = next((v for v in (call.get(1, "inputs"), given.get("input_ids")) if torch.is_tensor(v)), None)
+    prompt = given.get("inputs_embeds") if ids is None else ids
+    sequences = getattr(output, "sequences", output)
+    if prompt is None or (ids is not None and ids.is_floating_point()) or not torch.is_tensor(sequences):
+        return None
+    model = model_of(module)
+    cost = measures.cost_for(model, given)
+    if option("use_cache") is False or (option("num_beams") or 1) > 1 or option("assistant_model") is not None:
+        cost = "generation used beams, an assistant model or no KV cache"
+    rows, columns = prompt.shape[:2]
+    skipped = 1 if model.has_source else 0 if ids is None else columns
+    late_tokens = read(sequences[:, skipped:])
+    mask, pad = given.get("attention_mask"), option("pad_token_id")
+    late_mask = read(mask) if mask is not None else None
+    ends = option("eos_token_id")
+    late_ends = read(ends) if torch.is_tensor(ends) else None
+    common = {names.DTYPE: model.dtype(), names.PARAMETERS: model.parameters}
+    cache_bytes = module.dtype.itemsize
+
+    def measure() -> Attributes:
+        end_tokens = np.ravel(late_ends.get() if late_ends else [] if ends is None else ends).tolist()
+        completions, truncated = tokens.completion_lengths(late_tokens.get(), end_tokens, pad)
+        prompts = tokens.lengths(rows, columns, late_mask.get() if late_mask else None, None)
+        prompts = np.repeat(prompts, len(completions) // rows)
+        return common | measures.generation(
+            cost, prompts, completions, truncated=truncated, cache_bytes=cache_bytes, has_source=model.has_source
+        )
+
+    return measure
+
+
+def generate_batch(recorder: Recorder, call: Call) -> Around:
+    with once(recorder, names.GENERATE, "transformers") as span:
+        results = yield
+        model, config = (model_of(call.instance), call.get(2, "generation_config") or call.instance.generation_config)
+        pairs = [(result.prompt_ids, result.generated_tokens) for result in results.values()]
+        ends = np.ravel(config.eos_token_id).tolist()
+        truncated = sum(completion[-1] not in ends for _, completion in pairs if completion)
+        span.measure(measures.of_token_lists(model.cost(), pairs, {names.DTYPE: model.dtype()}, truncated=truncated))
+
+
+HOOKS = [
+    Hook("transformers.trainer", "Trainer.train", train),
+    Hook("transformers.trainer", "Trainer.evaluate", evaluate),
+    Hook("transformers.trainer_callback", "CallbackHandler.on_step_end", step_counted),
+    Hook("transformers.generation.utils", "GenerationMixin.generate", generate),
+    Hook(
+        "transformers.generation.continuous_batching.continuous_api",
+        "ContinuousMixin.generate_batch",
+        generate_batch,
+        optional=True,
+    ),
+]

@@ -1,0 +1,174 @@
+"""TRL: rollouts, rewards, log-probabilities and tools. The rest of a step is the Trainer's."""
+
+from collections import Counter
+from contextlib import ExitStack
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+
+from otel_train import names
+from otel_train.devices.readback import Late
+from otel_train.integrations import patching
+from otel_train.integrations.patching import Around, Call, Hook, HookFunction, once, swapped
+from otel_train.integrations.torch_modules import account, unobserved
+from otel_train.record.spans import Attributes
+from otel_train.recording.recorder import Recorder
+from otel_train.recording.span import Span, is_async
+from otel_train.work import measures
+from otel_train.work.models import model_of, unwrap
+
+# What TRL itself profiles. The phases that these stand for have better seams, except for the first two.
+_GENERATION_LABELS = ("transformers.generate", "transformers.generate_batch")
+_OWN_LABELS = (
+    *("vLLM.generate", "sync_weights", "compute_loss", "_prepare_inputs", "_calculate_rewards"),
+    *("_get_per_token_logps_and_entropies", "_get_last_hidden_state"),
+)
+
+
+def reward_targets(function_names: list[str]) -> list[str]:
+    """Two lambdas, or two partials of one function, have one name in TRL. Here the second is "name 2"."""
+    seen: Counter[str] = Counter()
+    targets = []
+    for name in function_names:
+        seen[name] += 1
+        targets.append(name if seen[name] == 1 else f"{name} {seen[name]}")
+    return targets
+
+
+class _Scoring:
+    """One round of rewards. TRL profiles each function under its name, the async ones after the others."""
+
+    def __init__(self, trainer: Any) -> None:
+        functions = trainer.reward_funcs
+        targets = reward_targets(trainer.reward_func_names)
+        order = sorted(range(len(functions)), key=lambda column: is_async(functions[column]))
+        self._due = [(trainer.reward_func_names[column], column, targets[column]) for column in order]
+        self.spans: dict[int, Span] = {}
+
+    def span_for(self, label: str) -> Span | None:
+        if not self._due or self._due[0][0] != label:
+            return None
+        _, column, target = self._due.pop(0)
+        self.spans[column] = Span(names.REWARD, target)
+        return self.spans[column]
+
+
+_scoring: ContextVar[_Scoring | None] = ContextVar("otel_train.scoring", default=None)
+_profiled: dict[int, Span] = {}
+
+
+def calculate_rewards(recorder: Recorder, call: Call) -> Around:
+    if _scoring.get() is not None:
+        return
+    scoring = _Scoring(call.instance)
+    token = _scoring.set(scoring)
+    try:
+        gathered = yield
+    finally:
+        _scoring.reset(token)
+    # All ranks' rows, in order, with a column for each function and NaN for None.
+    rows, rank = len(call.get(2, "prompts")), call.instance.accelerator.process_index
+    spans = [(column, span) for column, span in scoring.spans.items() if span.trace is not None]
+    if spans and spans[0][1].trace and torch.is_tensor(gathered):
+        scores = spans[0][1].trace.read(gathered[rank * rows : (rank + 1) * rows])
+        for column, span in spans:
+            span.measure(partial(_column, scores, column))
+
+
+def _column(scores: Late, column: int) -> Attributes:
+    return measures.rewards(scores.get()[:, column])
+
+
+def profiling_enter(recorder: Recorder, call: Call) -> Around:
+    yield
+    name = call.instance.name
+    owner, dot, label = name.partition(".")
+    label = label if dot and owner.isidentifier() else name
+    outer, scoring = recorder.enclosing(), _scoring.get()
+    span = scoring.span_for(label) if scoring and not (outer and outer.phase == names.REWARD) else None
+    if span is None and label in _GENERATION_LABELS:
+        span = None if outer and outer.phase == names.GENERATE else Span(names.GENERATE, "transformers")
+    elif span is None and label not in _OWN_LABELS:
+        span = Span(label)
+    if span is not None:
+        _profiled[id(call.instance)] = span.__enter__()
+
+
+def profiling_exit(recorder: Recorder, call: Call) -> Around:
+    if (span := _profiled.pop(id(call.instance), None)) is not None:
+        span.__exit__(*call.args[1:])
+    yield
+
+
+def logprobs(recorder: Recorder, call: Call) -> Around:
+    """One method scores the old policy, the reference and, inside the loss, the policy itself."""
+    outer = recorder.enclosing()
+    if outer is None or outer.phase not in (names.FORWARD, names.LOGPROBS):
+        module = unwrap(call.get(1, "model"))
+        is_reference = module is not unwrap(call.instance.model) or model_of(module).is_reference
+        with Span(names.LOGPROBS, "reference" if is_reference else "old"):
+            yield
+
+
+def rollout(recorder: Recorder, call: Call) -> Around:
+    trainer = call.instance
+    if getattr(trainer, "rollout_func", None) is not None:
+        with swapped(trainer, "rollout_func", patching.wrap(trainer.rollout_func, _custom_rollout)):
+            yield
+
+
+def _custom_rollout(recorder: Recorder, call: Call) -> Around:
+    with once(recorder, names.GENERATE, "rollout") as span:
+        output = yield
+        if not span.measures:  # Whatever generated was no engine that we see.
+            prompts, completions = (sum(map(len, output[key])) for key in ("prompt_ids", "completion_ids"))
+            span.set_attributes({names.INPUT_TOKENS: prompts, names.OUTPUT_TOKENS: completions})
+
+
+def traced_tools(tools: dict[str, Any]) -> dict[str, Any]:
+    """TRL swallows a tool's exception, so the span has to be inside that."""
+    return {name: Span(names.TOOL, name)(tool) for name, tool in tools.items()}
+
+
+def tool_calls(recorder: Recorder, call: Call) -> Around:
+    with ExitStack() as swaps:
+        for name in ("_sync_tool_dicts", "_async_tool_dicts"):
+            swaps.enter_context(swapped(call.instance, name, list(map(traced_tools, getattr(call.instance, name)))))
+        yield
+
+
+def hidden_states(recorder: Recorder, call: Call) -> Around:
+    """Distillation calls the backbone alone, and applies the head to the completion's tokens in its loss."""
+    model, ids, mask, kept = model_of(call.get(1, "unwrapped_model")), *call.args[2:5]
+    is_student = unwrap(call.get(1, "unwrapped_model")) is unwrap(call.instance.model)
+    with once(recorder, names.FORWARD) if is_student else Span(names.LOGPROBS, "teacher") as span, unobserved():
+        output = yield
+        if span.trace is not None:
+            labels = (mask[:, -kept:] - 1) * 100
+            inputs = {**call.kwargs, "attention_mask": mask, "shift_labels": labels, "fused_lm_head": True}
+            account(recorder, span, measures.Pass(model, ids.shape, inputs, span.trace.read), output)
+
+
+_METHODS: dict[str, list[tuple[str, HookFunction]]] = {
+    "GRPOTrainer": [
+        ("_calculate_rewards", calculate_rewards),
+        ("_get_per_token_logps_and_entropies", logprobs),
+        ("_generate", rollout),
+        ("_tool_call_loop", tool_calls),
+    ],
+    "RLOOTrainer": [("_calculate_rewards", calculate_rewards), ("_get_per_token_logps_and_entropies", logprobs)],
+    "DistillationTrainer": [("_get_last_hidden_state", hidden_states)],
+}
+
+
+def methods_of(trainer: Any) -> list[tuple[str, HookFunction]]:
+    kinds = [kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.trainer.")]
+    return [method for kind in kinds for method in _METHODS.get(kind, ())]
+
+
+HOOKS = [
+    Hook("trl.extras.profiling", "ProfilingContext.__enter__", profiling_enter),
+    Hook("trl.extras.profiling", "ProfilingContext.__exit__", profiling_exit),
+]

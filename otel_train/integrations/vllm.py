@@ -1,0 +1,147 @@
+"""vLLM: the engine in this process, and TRL's ways of driving one."""
+
+import copy
+import math
+import statistics
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from opentelemetry import trace
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from otel_train import names
+from otel_train.faults import contained
+from otel_train.integrations.patching import Around, Call, Hook, once, phase
+from otel_train.integrations.torch_modules import is_unobserved, unobserved
+from otel_train.record.spans import Attributes
+from otel_train.recording.recorder import Recorder
+from otel_train.recording.span import Span
+from otel_train.work import measures
+from otel_train.work.flops import Cost
+from otel_train.work.models import Model, model_of
+from otel_train.work.structure import shape_of
+
+_TIMES = {
+    names.QUEUE_SECONDS: ("queued_ts", "scheduled_ts"),
+    names.PREFILL_SECONDS: ("scheduled_ts", "first_token_ts"),
+    names.DECODE_SECONDS: ("first_token_ts", "last_token_ts"),
+}
+
+_engines: WeakKeyDictionary[Any, tuple[Cost | str, Attributes]] = WeakKeyDictionary()
+# The span of each client's call that is under way: its requests leave from a thread pool, with no context.
+_calls: WeakKeyDictionary[Any, Span] = WeakKeyDictionary()
+
+
+def _describe(config: Any) -> tuple[Cost | str, Attributes]:
+    """The engine's modules are fused, sharded and often in another process, so we read a weightless twin."""
+    from transformers import AutoModelForCausalLM
+
+    dtype = {names.DTYPE: str(config.dtype).removeprefix("torch.")}
+    if type(config.hf_config) not in AutoModelForCausalLM._model_mapping:
+        return "Transformers has no model for this architecture", dtype
+    with torch.random.fork_rng(devices=[]), torch.device("meta"):
+        twin = AutoModelForCausalLM.from_config(copy.deepcopy(config.hf_config), dtype=config.dtype)
+    model = Model(twin)
+    cost = model.cost()
+    if config.quantization and isinstance(cost, Cost):
+        cost.weight_bytes, dtype = None, {names.DTYPE: str(config.quantization)}
+    return cost, {**dtype, names.PARAMETERS: model.parameters}
+
+
+def generate(recorder: Recorder, call: Call) -> Around:
+    llm = call.instance
+    if is_unobserved():
+        return  # Some versions of chat call generate.
+    if llm not in _engines:
+        _engines[llm] = "the model's shape could not be read", {}
+        with contained("Reading the vLLM model's shape"):
+            _engines[llm] = _describe(llm.llm_engine.vllm_config.model_config)
+    with once(recorder, names.GENERATE, "vllm") as span, unobserved():
+        requests = yield
+        _measure(llm, requests, span)
+
+
+def _measure(llm: Any, requests: Any, span: Span) -> None:
+    config = llm.llm_engine.vllm_config
+    cost, extra = _engines[llm]
+    outputs = [(request, output) for request in requests for output in request.outputs]
+    for key, (first, last) in _TIMES.items():
+        stamps = [(getattr(r.metrics, first, 0), getattr(r.metrics, last, 0)) for r in requests]
+        if stamps and all(start and end for start, end in stamps):
+            span.set_attribute(key, statistics.fmean(end - start for start, end in stamps))
+    # With more sequences than it runs at once, we cannot tell how often the engine read its weights.
+    together = len(outputs) <= config.scheduler_config.max_num_seqs and config.cache_config.cache_dtype == "auto"
+    span.measure(
+        measures.of_token_lists(
+            cost,
+            [(request.prompt_token_ids or (), output.token_ids) for request, output in outputs],
+            extra,
+            truncated=sum(output.finish_reason == "length" for _, output in outputs),
+            cache_bytes=config.model_config.dtype.itemsize if together else None,
+            share=config.parallel_config.tensor_parallel_size * config.parallel_config.pipeline_parallel_size,
+        )
+    )
+
+
+def trl_generate(recorder: Recorder, call: Call) -> Around:
+    """In server mode, rank 0 asks for all. Each rank's span counts the completions that it gets back."""
+    generation = call.instance
+    if generation.mode != "server":
+        return
+    with once(recorder, names.GENERATE, "vllm") as span:
+        span.set_attribute(names.REMOTE, True)
+        prompts, completions, *_ = yield
+        model = model_of(generation.model)
+        truncated = sum(len(completion) >= generation.max_completion_length for completion in completions)
+        pairs = list(zip(prompts, completions, strict=True))
+        span.measure(
+            measures.of_token_lists(model.cost(), pairs, {names.PARAMETERS: model.parameters}, truncated=truncated)
+        )
+
+
+def weight_bytes(module: Any, *, adapters: bool = False) -> int:
+    """Of the adapters alone, or of the weights that they are merged into."""
+    weights = (weight for name, weight in module.named_parameters() if ("lora_" in name) == adapters)
+    return sum(math.prod(shape_of(weight)) * weight.element_size() for weight in weights)
+
+
+def sync_weights(recorder: Recorder, call: Call) -> Around:
+    with once(recorder, names.WEIGHT_SYNC) as span:
+        span.set_attribute(names.SYNC_BYTES, weight_bytes(call.instance.model))
+        yield
+
+
+def trace_headers(span: Span) -> dict[str, str]:
+    headers: dict[str, str] = {}
+    TraceContextTextMapPropagator().inject(headers, trace.set_span_in_context(span))  # type: ignore[arg-type]
+    return headers
+
+
+def client_call(recorder: Recorder, call: Call) -> Around:
+    with once(recorder, names.GENERATE, "vllm") as span:
+        span.set_attribute(names.REMOTE, True)
+        _calls[call.instance] = span
+        try:
+            yield
+        finally:
+            _calls.pop(call.instance, None)
+
+
+def client_request(recorder: Recorder, call: Call) -> Around:
+    if (span := _calls.get(call.instance)) is not None:
+        call.kwargs["headers"] = {**trace_headers(span), **(call.kwargs.get("headers") or {})}
+    yield
+
+
+HOOKS = [
+    Hook("vllm.entrypoints.llm", "LLM.generate", generate),
+    Hook("vllm.entrypoints.llm", "LLM.chat", generate),
+    Hook("vllm.entrypoints.llm", "LLM.sleep", phase(names.SLEEP, "vllm", alone=True)),
+    Hook("vllm.entrypoints.llm", "LLM.wake_up", phase(names.WAKE, "vllm", alone=True)),
+    Hook("trl.generation.vllm_generation", "VLLMGeneration.generate", trl_generate),
+    Hook("trl.generation.vllm_generation", "VLLMGeneration.sync_weights", sync_weights),
+    Hook("trl.generation.vllm_client", "VLLMClient.generate", client_call),
+    Hook("trl.generation.vllm_client", "VLLMClient.chat", client_call),
+    Hook("trl.generation.vllm_client", "VLLMClient._post", client_request, optional=True),
+]
