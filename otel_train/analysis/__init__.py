@@ -1,0 +1,1 @@
+"""Reads a record, breaks its steps down and says what is wrong."""

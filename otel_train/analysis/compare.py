@@ -1,0 +1,103 @@
+"""Two runs side by side, with each difference set against the noise between steps."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from otel_train import names
+from otel_train.analysis.files import RecordError
+from otel_train.analysis.model import Run, Step
+from otel_train.analysis.report import step_order
+from otel_train.record.breakdown import Part
+
+MIN_STEPS = 3
+# Two runs of one program differ by more than their steps' scatter shows, so smaller changes are noise too.
+_FLOOR = 0.02
+_TRIMMED = 0.1
+
+
+@dataclass
+class Change:
+    before: float
+    after: float
+    change: float | None  # As a fraction of `before`.
+    noise: float  # A difference smaller than this could be chance.
+    significant: bool
+
+
+@dataclass
+class Row:
+    name: str
+    per_step: Change
+    per_token: Change | None
+
+
+@dataclass
+class Comparison:
+    before: str
+    after: str
+    step: Row
+    phases: list[Row]
+
+    @property
+    def verdict(self) -> Change:
+        """By the token where there are tokens, so that a larger batch is no regression."""
+        return self.step.per_token or self.step.per_step
+
+
+def compare(before: Run, after: Run) -> Comparison:
+    for run in (before, after):
+        if len(run.steady) < MIN_STEPS:
+            raise RecordError(
+                f"Run {run.id} has {len(run.steady)} step(s) after warm-up. Telling a change from noise takes "
+                f"at least {MIN_STEPS}."
+            )
+    parts = {part for run in (before, after) for step in run.steady for part in step.parts}
+    rows = [_row(before, after, part) for part in sorted(parts, key=step_order)]
+    return Comparison(before.id, after.id, _row(before, after, None), rows)
+
+
+def _row(before: Run, after: Run, part: Part | None) -> Row:
+    runs = before, after
+    times = [_estimate(run, part) for run in runs]
+    per_step = _change(times, [run.step_seconds for run in runs])
+    tokens = [float(np.mean([_tokens(step) for step in run.steady])) for run in runs]
+    per_token = None
+    if all(tokens):
+        scaled = [(mean / n, error / n) for (mean, error), n in zip(times, tokens, strict=True)]
+        per_token = _change(scaled, [run.step_seconds / n for run, n in zip(runs, tokens, strict=True)])
+    return Row(part.name if part else names.ROOT, per_step, per_token)
+
+
+def _tokens(step: Step) -> float:
+    return sum(rank.total.tokens for rank in step.ranks.values())
+
+
+def _estimate(run: Run, part: Part | None) -> tuple[float, float]:
+    """Mean seconds a step, and the half-width of their 99% interval.
+
+    Steps with the same phases are averaged apart, with the extremes pulled in, so that neither one stray step
+    nor a checkpoint at every tenth passes for noise or for a change.
+    """
+    alike: dict[frozenset[str], list[float]] = {}
+    for step in run.steady:
+        kind = frozenset(p.phase for p in step.parts) & {names.GENERATE, names.EVAL, names.CHECKPOINT}
+        alike.setdefault(kind, []).append(step.seconds if part is None else step.parts.get(part, 0.0))
+    mean = variance = 0.0
+    for seconds in alike.values():
+        ordered, n = np.sort(seconds), len(seconds)
+        cut = math.ceil(_TRIMMED * n) if n >= 5 else 0
+        values, weight = np.clip(ordered, ordered[cut], ordered[-cut - 1]), n / len(run.steady)
+        mean += weight * float(values.mean())
+        if n > 1:
+            # Student's t at 99%, to within a few percent from 3 degrees of freedom.
+            t = 2.576 + 4.9 / (n - 1) + 14 / (n - 1) ** 2
+            variance += (weight * t * n / (n - 2 * cut)) ** 2 * float(values.var(ddof=1)) / n
+    return mean, math.sqrt(variance)
+
+
+def _change(estimates: list[tuple[float, float]], wholes: list[float]) -> Change:
+    (before, before_error), (after, after_error) = estimates
+    noise = max(math.hypot(before_error, after_error), _FLOOR * min(wholes))
+    return Change(before, after, after / before - 1 if before else None, noise, abs(after - before) > noise)

@@ -1,0 +1,239 @@
+"""Everything that a report says, as plain data. Its fields are the keys of `report --json`: add, never rename."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from otel_train import names
+from otel_train.analysis.finding import FAULTS, Finding
+from otel_train.analysis.model import Run, Work
+from otel_train.analysis.notes import notes
+from otel_train.analysis.stops import stops
+from otel_train.analysis.stragglers import stragglers
+from otel_train.analysis.waste import slow_steps, waste
+from otel_train.record.breakdown import Part
+
+_SCORING = (names.LOGPROBS, names.REWARD)
+_TRAINING = (names.FORWARD, names.BACKWARD, names.CLIP, names.OPTIMIZER)
+
+
+@dataclass
+class Rates:
+    """For one device, and total over total. None is unknown."""
+
+    tokens_per_second: float | None = None
+    flops_per_second: float | None = None
+    mfu: float | None = None
+    bytes_per_second: float | None = None
+    bandwidth_use: float | None = None
+    seconds_per_token: float | None = None
+
+    @classmethod
+    def of(cls, work: Work) -> "Rates":
+        return cls(
+            work.tokens / work.seconds if work.tokens and work.seconds else None,
+            work.flops / work.flop_seconds if work.has_flops else None,
+            work.seconds_at_peak / work.flop_seconds if work.has_flops and not work.without_peak else None,
+            work.bytes / work.byte_seconds if work.byte_seconds else None,
+            work.bytes / work.bytes_at_peak if work.bytes_at_peak else None,
+            work.decode_seconds / work.longest if work.longest else None,
+        )
+
+
+@dataclass
+class Phase:
+    """`seconds` is the mean for a step. The median and p95 are of the steps in which it occurs."""
+
+    phase: str
+    target: str | None
+    inside: str | None  # The phase whose time includes this one's.
+    share: float
+    seconds: float
+    median_seconds: float
+    p95_seconds: float
+    tokens: float | None  # For a step, on one rank.
+    rates: Rates
+
+
+@dataclass
+class Stage:
+    """Samples and tokens are the whole job's. FLOP/s are one device's."""
+
+    name: str
+    seconds: float
+    flops_per_second: float | None
+    samples_per_second: float | None
+    tokens_per_second: float | None
+
+
+@dataclass
+class Outside:
+    phase: str
+    target: str | None
+    calls: int
+    seconds: float
+    tokens: float | None
+    rates: Rates
+
+
+@dataclass
+class Operator:
+    name: str
+    calls: int
+    seconds: float
+
+
+@dataclass
+class ProfileEntry:
+    step: int
+    rank: int
+    path: str
+    operators: list[Operator]
+
+
+@dataclass
+class Report:
+    run_id: str
+    steps: int
+    ranks: int
+    findings: list[Finding]
+    live: bool
+    device_type: str | None
+    device_name: str | None
+    timing: list[str]
+    warm_up_steps: list[int]
+    measured_steps: int
+    step_median_seconds: float | None
+    step_p95_seconds: float | None
+    rates: Rates
+    peak_memory_bytes: float | None
+    overhead: float | None  # Tracing's CPU seconds for each second of a step.
+    phases: list[Phase]
+    stages: list[Stage]
+    parameters: dict[str, int]
+    outside_steps: list[Outside]
+    profiles: list[ProfileEntry]
+    notes: list[str]
+
+
+def findings(run: Run) -> list[Finding]:
+    """Most serious first. A rank's fault comes before what it causes, which is often the larger figure."""
+    found = [*stops(run), *stragglers(run), *waste(run)]
+    blamed = {(f.rank, Part(f.phase, f.target)) for f in found if f.phase and f.rank is not None}
+    explained = {(None, Part(f.phase)) for f in found if f.phase in (names.GC, names.COMPILE)}
+    found += slow_steps(run, {*blamed, *explained})
+    return sorted(found, key=lambda f: (FAULTS.index(f.kind) if f.kind in FAULTS else len(FAULTS), -(f.seconds or 0)))
+
+
+def build(run: Run) -> Report:
+    ranks = [rank for step in run.steady for rank in step.ranks.values()]
+    seconds = [step.seconds for step in run.steady]
+    total = Work()
+    for rank in ranks:
+        total += rank.total
+    total.flop_seconds = total.flop_seconds and total.seconds  # A step with no FLOPs took its time too.
+    total.longest = 0
+    overheads = [rank.overhead for rank in ranks if rank.overhead is not None]
+    rates = Rates.of(total)
+    return Report(
+        run_id=run.id,
+        steps=len([step for step in run.steps if not all(rank.failure for rank in step.ranks.values())]),
+        ranks=len(run.ranks) or 1,
+        findings=findings(run),
+        live=any(state.alive for state in run.states),
+        device_type=run.device_type,
+        device_name=run.device_name,
+        timing=sorted(run.timings),
+        warm_up_steps=[step.number for step in run.steps if step.warm_up],
+        measured_steps=len(run.steady),
+        step_median_seconds=float(np.median(seconds)) if seconds else None,
+        step_p95_seconds=float(np.quantile(seconds, 0.95)) if seconds else None,
+        rates=rates,
+        peak_memory_bytes=max((r.memory for s in run.steps for r in s.ranks.values() if r.memory), default=None),
+        overhead=sum(overheads) / total.seconds if overheads and total.seconds else None,
+        phases=_phases(run, len(ranks), total.seconds),
+        stages=_stages(run, total),
+        parameters=_parameters(run),
+        outside_steps=[
+            Outside(*part, work.calls, work.seconds, work.tokens or None, Rates.of(work))
+            for part, work in sorted(run.outside.items(), key=lambda item: -item[1].seconds)
+        ],
+        profiles=[
+            ProfileEntry(p.step, p.rank, p.path, [_operator(text) for text in p.operators])
+            for p in sorted(run.profiles)
+        ],
+        notes=list(notes(run, total)),
+    )
+
+
+def step_order(part: Part) -> tuple[float, str]:
+    """As phases occur in a step. The user's own come before waiting, and the unexplained rest is last."""
+    if part.phase in names.PHASES:
+        return names.PHASES.index(part.phase), part.name
+    return len(names.PHASES) - (0 if part.phase == names.UNEXPLAINED else 1.5), part.name
+
+
+def _phases(run: Run, rank_steps: int, total_seconds: float) -> list[Phase]:
+    samples: defaultdict[tuple[Part, Part | None], list[float]] = defaultdict(list)
+    for step in run.steady:
+        for rank in step.ranks.values():
+            for part, seconds in rank.parts.items():
+                samples[part, None].append(seconds)
+            for key, seconds in (rank.inside or {}).items():
+                samples[key].append(seconds)
+    rows = []
+    for outer, inner in sorted(samples, key=lambda k: (step_order(k[0]), step_order(k[1]) if k[1] else (-1, ""))):
+        values = samples[outer, inner]
+        work = run.work_by_part.get(outer, Work()) if inner is None else Work()
+        rows.append(
+            Phase(
+                *(inner or outer),
+                inside=outer.name if inner else None,
+                share=sum(values) / total_seconds if total_seconds else 0.0,
+                seconds=sum(values) / rank_steps,
+                median_seconds=float(np.median(values)),
+                p95_seconds=float(np.quantile(values, 0.95)),
+                tokens=work.tokens / rank_steps or None,
+                rates=Rates.of(work),
+            )
+        )
+    return rows
+
+
+def _stages(run: Run, total: Work) -> list[Stage]:
+    """The RLHF summary. A run that does not generate has none."""
+    generated, trained = run.work(names.GENERATE), run.work(names.FORWARD)
+    if not generated.calls or not total.seconds:
+        return []
+    rank_steps = sum(len(step.ranks) for step in run.steady)
+
+    def stage(name: str, seconds: float, work: Work, samples: float, tokens: float) -> Stage:
+        wall = seconds * len(run.steady) / rank_steps
+        flops = work.flops / seconds if work.has_flops else None
+        return Stage(name, seconds / rank_steps, flops, samples / wall or None, tokens / wall or None)
+
+    every_token = generated.tokens + generated.prompt_tokens
+    stages = [stage("end to end", total.seconds, total, generated.sequences, every_token)]
+    for name, phases, samples, tokens in (
+        ("generation", (names.GENERATE,), generated.sequences, generated.tokens),
+        ("scoring", _SCORING, generated.sequences, every_token),
+        ("training", _TRAINING, trained.sequences, trained.tokens),
+    ):
+        ranks = (rank for step in run.steady for rank in step.ranks.values())
+        if seconds := sum(s for rank in ranks for part, s in rank.parts.items() if part.phase in phases):
+            stages.append(stage(name, seconds, run.work(*phases), samples, tokens))
+    return stages
+
+
+def _parameters(run: Run) -> dict[str, int]:
+    models = {}
+    for part in sorted(run.parameters, key=step_order):
+        is_policy = part.phase in (names.FORWARD, names.GENERATE) or part.target in ("old", None)
+        models["policy" if is_policy else part.name.removeprefix(f"{names.LOGPROBS} ")] = run.parameters[part]
+    return models
+
+
+def _operator(text: str) -> Operator:
+    seconds, calls, name = text.split(" ", 2)
+    return Operator(name, int(calls), float(seconds))

@@ -1,0 +1,158 @@
+"""Which rank holds the others up. It compares own time, phase by phase, and never two ranks' timestamps."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from otel_train import names
+from otel_train.analysis.finding import Finding, cost, count, duration
+from otel_train.analysis.model import RankStep, Run, Step
+from otel_train.record.blame import in_words
+from otel_train.record.breakdown import Part
+
+# A row for each step and a column for each rank, with NaN where a rank's step is missing.
+Table = NDArray[Any]
+
+MIN_SECONDS = 0.02
+MIN_SHARE = 0.05
+
+_NOT_BLAMED = (names.WAIT, names.GC, names.COMPILE)  # The last two have findings of their own.
+_FOR_ALL = (names.LOG, names.CHECKPOINT, names.WEIGHT_SYNC)
+_SCALES_WITH = {
+    **dict.fromkeys((names.FORWARD, names.BACKWARD), names.FORWARD),
+    **dict.fromkeys((names.GENERATE, names.REWARD), names.GENERATE),
+    names.LOGPROBS: names.LOGPROBS,
+}
+_ADVICE = {
+    names.DATA: "Check that node's storage and CPU load, and whether its shard has larger samples.",
+    names.REWARD: "Look at what the function does on that rank: a slow service, a retry, a busy CPU.",
+    names.TOOL: "Look at what the tool does on that rank: a slow service, a retry, a busy CPU.",
+    names.UNEXPLAINED: "Look at the callbacks and other code between the phases, or wrap it in otel_train.span().",
+}
+
+
+def stragglers(run: Run) -> Iterator[Finding]:
+    steps = [s for s in run.steady if len(s.ranks) > 1 and all(rank.sees_waits for rank in s.ranks.values())]
+    ranks = [rank for step in steps for rank in step.ranks.values()]
+    hidden = {part for rank in ranks for part in rank.hidden_waits}
+    candidates = {part for rank in ranks for part, seconds in rank.parts.items() if seconds >= MIN_SECONDS}
+    for part in sorted(candidates - hidden, key=lambda part: part.name):
+        if part.phase not in _NOT_BLAMED:
+            yield from _Comparison(run, part, [step for step in steps if part in step.parts], len(steps)).findings()
+
+
+def _peers(table: Table) -> Table:
+    """For each cell, the upper median of the rest of its row."""
+    ordered = np.sort(table, axis=1)
+    middle = ((np.count_nonzero(~np.isnan(table), axis=1) - 1) // 2)[:, None]
+    below, above = np.take_along_axis(ordered, middle, 1), np.take_along_axis(ordered, middle + 1, 1)
+    return np.where(table <= below, above, below)
+
+
+class _Comparison:
+    def __init__(self, run: Run, part: Part, steps: list[Step], all_steps: int) -> None:
+        self.run, self.part, self.steps, self.all_steps = run, part, steps, all_steps
+        self.own = self.table(lambda rank: rank.parts.get(part, 0.0))
+        self.peers = _peers(self.own)
+        self.excess = np.nan_to_num(self.own - self.peers)
+        self.step_seconds = np.array([[step.seconds] for step in steps])
+        late = self.excess >= np.maximum(MIN_SECONDS, MIN_SHARE * self.step_seconds)
+        self.load = self._load() if late.any() else np.ones_like(self.own)
+        self.loaded = late & (self.load > 1.1) & (self.own - self.peers * self.load < self.excess / 2)
+        self.late = late & ~self.loaded
+
+    def table(self, value: Callable[[RankStep], float]) -> Table:
+        ranks = self.run.ranks
+        cells = [[value(s.ranks[r]) if r in s.ranks else math.nan for r in ranks] for s in self.steps]
+        return np.array(cells, dtype=float)
+
+    def _load(self) -> Table:
+        """How many times its peers' tokens each rank had, by whichever count makes that most."""
+        phase = _SCALES_WITH.get(self.part.phase)
+
+        def measure(*counts: str) -> Table:
+            return self.table(
+                lambda rank: sum(getattr(w, c) for p, w in rank.work.items() if p.phase == phase for c in counts)
+            )
+
+        ratios = [np.ones_like(self.own)]
+        for counts in (("tokens",), ("tokens", "padding"), ("longest",), ("flops",)) if phase else ():
+            table = measure(*counts)
+            peers = _peers(table)
+            ratios.append(np.divide(table, peers, out=np.ones_like(table), where=peers > 0))
+        load: Table = np.nan_to_num(np.max(ratios, axis=0), nan=1.0)
+        return load
+
+    def findings(self) -> Iterator[Finding]:
+        present = np.count_nonzero(~np.isnan(self.own), axis=0)
+        # Now and then counts only when it stands well clear of this phase's ordinary scatter between ranks.
+        scatter = np.quantile(np.abs(self.excess)[~np.isnan(self.own)], 0.25)
+        clear = self.late & (self.excess >= 12 * scatter) & (self.excess >= self.peers / 2)
+        for column in np.flatnonzero(self.late.any(axis=0)):
+            rank, excess = self.run.ranks[column], self.excess[:, column]
+            late, spikes = self.late[:, column], clear[:, column]
+            others = (clear.sum() - spikes.sum()) / (clear.shape[1] - 1)
+            lost = float(excess[spikes].sum())
+            if late.sum() >= max(3, 0.8 * present[column]):
+                each = float(np.median(excess[~np.isnan(self.own[:, column])]))
+                yield self._blame(rank, late, each, each * len(self.steps) / self.all_steps, always=True)
+            elif self._is_serial(rank) and lost:
+                yield self._blame(rank, spikes, lost / spikes.sum(), lost / self.all_steps, always=False)
+            elif spikes.sum() >= 2 + 3 * others + 3 * math.sqrt(others) and lost >= max(
+                0.2, 0.01 * self.all_steps * self.run.step_seconds
+            ):
+                always = bool(spikes.sum() == present[column])
+                yield self._blame(rank, spikes, lost / spikes.sum(), lost / self.all_steps, always=always)
+        yield from self._imbalance()
+
+    def _is_serial(self, rank: int) -> bool:
+        """Whether this is work that the main rank does for all."""
+        if rank != 0 or self.part.phase == names.UNEXPLAINED:
+            return False
+        alone = not any(self.part in other.parts for s in self.steps for other in s.ranks.values() if other.rank)
+        return alone or self.part.phase in _FOR_ALL or self.part in self.run.remote
+
+    def _blame(self, rank: int, when: Table, each: float, per_step: float, *, always: bool) -> Finding:
+        where, times = in_words(self.part), int(when.sum())
+        size = cost(each, max(each, float(self.step_seconds[when].mean())))
+        every = always and len(self.steps) == self.all_steps
+        steps = "every step" if every else f"{times} of {count(self.all_steps, 'step')}"
+        first = None if always else self.steps[int(when.argmax())].number
+        if self._is_serial(rank):
+            summary = f"Rank {rank} does {where} for all the ranks, which adds {size} to {steps}."
+            advice = "This is by design. To save the time, do it less often or in the background."
+            return Finding("serial", summary, advice, per_step, rank, first, *self.part)
+        column = self.run.ranks.index(rank)
+        own, peers = float(np.median(self.own[when, column])), float(np.median(self.peers[when, column]))
+        summary = (
+            f"Rank {rank} holds up {steps} by {size} in {where}{'' if always else ', now and then'}: "
+            f"it takes {duration(own)} there, and the others {duration(peers)}."
+        )
+        advice = _ADVICE.get(
+            self.part.phase,
+            f"Check that rank's device and node for throttling and other jobs; `otel-train profile --rank {rank}` "
+            "shows its kernels.",
+        )
+        return Finding("straggler", summary, advice, per_step, rank, first, *self.part)
+
+    def _imbalance(self) -> Iterator[Finding]:
+        lost = np.where(self.loaded, self.excess, 0.0)
+        per_step = float(lost.max(axis=1).sum()) / self.all_steps
+        if per_step < max(MIN_SECONDS, MIN_SHARE * self.run.step_seconds) or self.loaded.any(axis=1).sum() < 2:
+            return
+        by_rank = lost.sum(axis=0)
+        rank = self.run.ranks[int(by_rank.argmax())] if by_rank.max() >= 0.8 * by_rank.sum() else None
+        who = "Whichever rank has the most tokens" if rank is None else f"Rank {rank}"
+        yield Finding(
+            "imbalance",
+            f"{who} adds {cost(per_step, self.run.step_seconds)} a step in {in_words(self.part)}, with "
+            f"{np.median(self.load[self.loaded]):.1f} times the others' load of tokens.",
+            "Balance tokens across the ranks: pack sequences, group them by length, or cap the longest.",
+            per_step,
+            rank,
+            None,
+            *self.part,
+        )

@@ -1,0 +1,78 @@
+"""The spans of a few chosen steps, laid out with a lane for each rank."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from otel_train import names
+from otel_train.analysis.files import Files
+from otel_train.analysis.finding import Finding
+from otel_train.analysis.load import rank_of
+from otel_train.analysis.model import Run, Step
+from otel_train.record.spans import SpanData
+
+MAX_STEPS = 20
+MAX_LANES = 16
+_MAX_SPANS = 300  # In a lane.
+
+
+class Bar(NamedTuple):
+    span: SpanData
+    start: float  # Seconds from the left edge.
+    row: int
+
+
+class Timeline(NamedTuple):
+    step: Step
+    seconds: float
+    lanes: dict[int, list[Bar]]
+
+
+def timelines(run: Run, files: Files, findings: list[Finding], wanted: tuple[int, ...] = ()) -> list[Timeline]:
+    """The steps asked for, those that findings name, a typical one, and the slowest."""
+    by_time = sorted(run.steady, key=lambda step: -step.seconds)
+    named = [step for number in (*wanted, *(f.step for f in findings)) for step in run.steps if step.number == number]
+    ordered = [*named, *by_time[len(by_time) // 2 :][:1], *by_time, *run.steps]
+    steps = list({step.trace_id: step for step in ordered}.values())[: MAX_STEPS + len(wanted)]
+
+    blamed = {finding.rank for finding in findings}
+    lanes = {
+        (step.trace_id, rank.rank)
+        for step in steps
+        for rank in sorted(step.ranks.values(), key=lambda r: (r.rank not in blamed, r.rank != 0, -r.own))[:MAX_LANES]
+    }
+    spans: defaultdict[int, defaultdict[int, dict[int, SpanData]]] = defaultdict(lambda: defaultdict(dict))
+    for resource, batch in files.batches():
+        for span in batch:
+            if (span.trace_id, rank := rank_of(resource, span)) in lanes and span.parent_id:
+                spans[span.trace_id][rank].setdefault(span.span_id, span)
+    return [_lay_out(step, spans[step.trace_id]) for step in steps if spans[step.trace_id]]
+
+
+def _lay_out(step: Step, spans: dict[int, dict[int, SpanData]]) -> Timeline:
+    # Ranks' clocks cannot be compared, but they leave a collective together.
+    last_waits = {
+        rank: max((s.end for s in lane.values() if s.phase == names.WAIT), default=0) for rank, lane in spans.items()
+    }
+    starts = {rank: step.ranks[rank].start for rank in spans}
+    if all(last_waits.values()) and not step.failed:
+        lead = max(last_waits[rank] - starts[rank] for rank in spans)
+        starts = {rank: last_waits[rank] - lead for rank in spans}
+    lanes = {rank: _bars(spans[rank], starts[rank], step.ranks[rank].seconds) for rank in sorted(spans)}
+    ends = [(step.ranks[rank].start - starts[rank]) / 1e9 + step.ranks[rank].seconds for rank in spans]
+    return Timeline(step, max(ends) or 1e-9, lanes)
+
+
+def _bars(spans: dict[int, SpanData], origin: int, limit: float) -> list[Bar]:
+    """Each goes in the first row below its parent that has room."""
+    inner = [s for s in spans.values() if s.phase not in (names.RANK_SPAN, names.HANG) and s.seconds <= limit]
+    shown = sorted(inner, key=lambda span: -span.seconds)[:_MAX_SPANS]
+    rows: dict[int, int] = {}
+    free_from: defaultdict[int, int] = defaultdict(int)
+    bars = []
+    for span in sorted(shown, key=lambda span: (span.start, -span.end)):
+        row = rows.get(span.parent_id, -1) + 1
+        while free_from[row] > span.start:
+            row += 1
+        rows[span.span_id], free_from[row] = row, span.end
+        bars.append(Bar(span, (span.start - origin) / 1e9, row))
+    return bars

@@ -1,0 +1,1 @@
+"""The `otel-train` command."""

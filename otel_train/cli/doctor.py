@@ -1,0 +1,172 @@
+"""`otel-train doctor`: checks what stands between the variable and a trace."""
+
+import difflib
+import os
+import re
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from importlib import metadata
+from urllib.parse import urlsplit
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from otel_train import faults, names, settings
+from otel_train.export import otlp
+from otel_train.export.sender import Complaints
+from otel_train.integrations import TESTED
+from otel_train.record.spans import Batch, SpanData
+
+OK, NOTE, PROBLEM = "ok", "note", "problem"
+_STYLES = {OK: "green", NOTE: "yellow", PROBLEM: "bold red"}
+# Any other OTEL_ variable may hold a secret, so only its name is shown.
+_PUBLIC = re.compile(
+    r"OTEL_(TRAIN\w*|SERVICE_NAME|SDK_DISABLED|TRACES_SAMPLER\w*|\w+_(PROTOCOL|COMPRESSION|TIMEOUT|EXPORTER|INSECURE|INTERVAL))"
+)
+
+Check = tuple[str, str]
+
+
+def examine(out: Console) -> bool:
+    healthy = True
+    for title, checks in (
+        ("Start-up hook", _hook),
+        ("Libraries", _libraries),
+        ("Devices", _devices),
+        ("Settings", _settings),
+        ("Endpoint", _endpoint),
+    ):
+        out.print(title, style="bold")
+        grid = Table.grid(padding=(0, 1))
+        grid.add_column(min_width=9)
+        grid.add_column(overflow="fold")
+        for verdict, message in checks():
+            healthy &= verdict != PROBLEM
+            grid.add_row(Text(f"  {verdict}", _STYLES[verdict]), Text(message))
+        out.print(grid)
+    return healthy
+
+
+def _python(code: str, switch: str) -> subprocess.CompletedProcess[str]:
+    environment = os.environ | {settings.SWITCH: switch}
+    return subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=False)
+
+
+def _hook() -> Iterator[Check]:
+    probe = "import sys; sys.exit(not any(type(f).__module__ == '_otel_train_startup' for f in sys.meta_path))"
+    if _python(probe, "1").returncode == 0:
+        yield OK, f"Installed: OTEL_TRAIN=1 works for {sys.executable}."
+    else:
+        yield (
+            PROBLEM,
+            (
+                "Python does not run otel_train.pth, as happens after `pip install --target` or with PYTHONPATH. "
+                "Install into the environment, or call otel_train.instrument()."
+            ),
+        )
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def _libraries() -> Iterator[Check]:
+    for name, (oldest, newest) in TESTED.items():
+        try:
+            version = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            yield NOTE if name == "torch" else OK, f"{name} is not installed."
+            continue
+        if _release(oldest) <= _release(version) <= _release(newest):
+            yield OK, f"{name} {version}"
+        else:
+            tested = oldest if oldest == newest else f"{oldest} to {newest}"
+            yield (
+                NOTE,
+                f"{name} {version} is untested ({tested} is). A seam that has moved costs its span and a warning.",
+            )
+
+
+def _devices() -> Iterator[Check]:
+    # Elsewhere, since naming a device initialises it, and a broken driver can take the process down.
+    probe = _python("from otel_train.devices.device import describe_present; print(describe_present())", "0")
+    if probe.returncode == 0:
+        yield OK, probe.stdout.strip().splitlines()[-1]
+    else:
+        yield NOTE, f"torch cannot say: {(probe.stderr.strip().splitlines() or ['it crashed'])[-1]}"
+
+
+def _settings() -> Iterator[Check]:
+    known = [settings.SWITCH, *settings.VARIABLES.values()]
+    for name, value in sorted(os.environ.items()):
+        if name.startswith(settings.SWITCH) and name not in known:
+            close = difflib.get_close_matches(name, known, 1)
+            yield PROBLEM, f"{name} is no setting." + (f" Did you mean {close[0]}?" if close else "")
+        elif name.startswith("OTEL_") and value:
+            shown = value if _PUBLIC.fullmatch(name) else "(hidden)"
+            yield OK, f"{name}={otlp.without_secrets(value) if name.endswith('_ENDPOINT') else shown}"
+    with faults.collected() as problems:
+        chosen, on = settings.load(), settings.switched_on()
+    yield from ((PROBLEM, problem) for problem in problems)
+    if settings.sdk_disabled():
+        yield PROBLEM, "OTEL_SDK_DISABLED=true switches tracing off."
+    elif not on:
+        yield NOTE, "Tracing is off in this shell. Set OTEL_TRAIN=1 for the run."
+    if chosen.dir is None:
+        yield NOTE, "No local record is kept."
+        return
+    folder = chosen.dir.absolute()
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    if nearest.is_dir() and os.access(nearest, os.W_OK):
+        yield OK, f"Runs are recorded in {folder}, with {chosen.timing} timing."
+    else:
+        yield (PROBLEM, f"Runs cannot be recorded in {folder}: {nearest} is no writable folder. Set OTEL_TRAIN_DIR.")
+
+
+def _endpoint() -> Iterator[Check]:
+    if (url := otlp.endpoint()) is None:
+        yield OK, "None is set, so nothing is sent. Set OTEL_EXPORTER_OTLP_ENDPOINT to use Jaeger or Grafana."
+        return
+    protocol = settings.otlp_protocol(otlp.TRACES)
+    now = time.time_ns()
+    span = SpanData(int.from_bytes(os.urandom(16), "big"), 1, 0, "doctor", now, now + 1000, {})
+    try:
+        exporter = otlp.exporter(otlp.TRACES, timeout=3)
+    except Exception as error:
+        yield PROBLEM, f"The {protocol} exporter cannot start: {error}"
+        return
+    complaints = Complaints(threading.get_ident())
+    if complaints.export(exporter, otlp.readable([Batch({names.SERVICE_NAME: "otel-train-doctor"}, [span])])):
+        yield OK, f"{otlp.endpoint_in_words()} accepted a test span over {protocol}."
+    else:
+        yield (PROBLEM, f"{otlp.endpoint_in_words()} did not accept a test span over {protocol} ({complaints.reason}).")
+        yield NOTE, likely_mistake(url, protocol, complaints.reason)
+
+
+def likely_mistake(url: str, protocol: str, reason: str) -> str:
+    parts = urlsplit(url if "://" in url else f"//{url}")
+    port, grpc = parts.netloc.rpartition(":")[2], protocol == "grpc"
+    as_given = bool(os.environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"))
+    if port == "4317" and not grpc:
+        return "Port 4317 is for gRPC. Use port 4318, or set OTEL_EXPORTER_OTLP_PROTOCOL=grpc."
+    if port == "4318" and grpc:
+        return "Port 4318 is for HTTP. Use port 4317, or set OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf."
+    if port in ("16686", "3000", "9090"):
+        return f"Port {port} is a web interface. OTLP goes to port 4318."
+    if not parts.scheme:
+        return "Start the endpoint with http:// or https://. Without a scheme, HTTP fails and gRPC expects TLS."
+    if not grpc and as_given and not parts.path.endswith("/v1/traces"):
+        return "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT is used as given, so it must end in /v1/traces."
+    if not grpc and not as_given and parts.path.rstrip("/").endswith("/v1/traces"):
+        return "/v1/traces is added to OTEL_EXPORTER_OTLP_ENDPOINT, so leave it off."
+    if re.search("401|403|UNAUTHENTICATED|PERMISSION", reason):
+        return "It wants a token: set OTEL_EXPORTER_OTLP_HEADERS='Authorization=Bearer%20TOKEN'."
+    if "CERTIFICATE" in reason:
+        return "Set OTEL_EXPORTER_OTLP_CERTIFICATE to the file of the authority that signed its certificate."
+    if re.search("aborted|reset|BadStatusLine", reason) and not grpc:
+        return "What listens there does not speak HTTP. If it is gRPC, set OTEL_EXPORTER_OTLP_PROTOCOL=grpc."
+    return "Is the Collector running, and reachable from this machine? The stack listens on 127.0.0.1 by default."

@@ -1,0 +1,135 @@
+"""Figures and table rows in words, shared by the terminal and the HTML report. A blank is unknown."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from otel_train import names
+from otel_train.analysis.finding import count, duration
+from otel_train.analysis.report import Phase, Rates, Report
+
+_MAX_ROWS = 40
+
+
+class Table(NamedTuple):
+    """The first column is a name, and the others are figures."""
+
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+    def without_empty_columns(self) -> "Table":
+        keep = [i for i in range(len(self.header)) if any(row[i] for row in self.rows)]
+        return Table(self.title, [self.header[i] for i in keep], [[row[i] for i in keep] for row in self.rows])
+
+
+def amount(value: float | None) -> str:
+    if value is None:
+        return ""
+    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if value >= size * (10 if suffix == "k" else 0.9995):
+            return f"{value / size:.3g}{suffix}" if value < size * 999.5 else f"{value / size:.0f}{suffix}"
+    return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
+
+
+def teraflops(rate: float | None) -> str:
+    if rate is None:
+        return ""
+    return f"{rate / 1e12:,.0f}" if rate >= 1e14 else f"{rate / 1e12:.3g}" if rate >= 1e9 else f"{rate / 1e12:.5f}"
+
+
+def percent(share: float | None) -> str:
+    return "" if share is None else f"{share:.1%}"
+
+
+def headline(report: Report) -> str:
+    device = f" on {report.device_name or report.device_type}" if report.device_type else ""
+    timing = f", {' and '.join(report.timing)} timing" if report.timing else ""
+    running = ", still running" if report.live else ""
+    return f"{count(report.steps, 'step')}, {count(report.ranks, 'rank')}{device}{timing}{running}"
+
+
+def _rates(rates: Rates) -> list[str]:
+    return [amount(rates.tokens_per_second), teraflops(rates.flops_per_second), percent(rates.mfu)]
+
+
+def shown_phases(report: Report) -> list[Phase]:
+    smallest = sorted((phase.share for phase in report.phases), reverse=True)[:_MAX_ROWS][-1:]
+    return [phase for phase in report.phases if phase.share >= smallest[0] or phase.phase == names.UNEXPLAINED]
+
+
+def phase_table(report: Report) -> Table:
+    rows = [
+        [
+            "  " * bool(phase.inside) + names.span_name(phase.phase, phase.target),
+            percent(phase.share),
+            duration(phase.median_seconds),
+            duration(phase.p95_seconds),
+            amount(phase.tokens),
+            *_rates(phase.rates),
+        ]
+        for phase in shown_phases(report)
+    ]
+    if left := len(report.phases) - len(rows):
+        rows.append([f"({left} smaller ones: see --json)", *[""] * 7])
+    times = (duration(seconds or 0) for seconds in (report.step_median_seconds, report.step_p95_seconds))
+    rows.append(["whole step", "100%", *times, "", *_rates(report.rates)])
+    left_out = len(report.warm_up_steps) if report.measured_steps < report.steps else 0
+    title = f"Where a step goes, on one rank ({count(report.measured_steps, 'step')}"
+    title += f", after {left_out} of warm-up)" if left_out else ")"
+    header = ["phase", "share", "median", "p95", "tokens", "tokens/s", "TFLOP/s", "MFU"]
+    return Table(title, header, rows).without_empty_columns()
+
+
+def other_tables(report: Report) -> Iterator[Table]:
+    if report.stages:
+        yield Table(
+            "RLHF summary (TFLOP/s of one device; samples and tokens of the whole job)",
+            ["stage", "latency", "TFLOP/s", "samples/s", "tokens/s"],
+            [
+                [
+                    s.name,
+                    duration(s.seconds),
+                    teraflops(s.flops_per_second),
+                    amount(s.samples_per_second),
+                    amount(s.tokens_per_second),
+                ]
+                for s in report.stages
+            ],
+        )
+    if report.outside_steps:
+        yield Table(
+            "Outside any step",
+            ["phase", "calls", "total", "tokens", "tokens/s", "TFLOP/s", "MFU"],
+            [
+                [
+                    names.span_name(o.phase, o.target),
+                    f"{o.calls:,}",
+                    duration(o.seconds),
+                    amount(o.tokens),
+                    *_rates(o.rates),
+                ]
+                for o in report.outside_steps[:12]
+            ],
+        ).without_empty_columns()
+    for profile in report.profiles[-2:]:
+        if profile.operators:
+            rows = [[o.name, f"{o.calls:,}", duration(o.seconds)] for o in profile.operators[:8]]
+            yield Table(
+                f"Top operators of step {profile.step}, rank {profile.rank}", ["operator", "calls", "self time"], rows
+            )
+
+
+def facts(report: Report) -> Iterator[str]:
+    for phase in report.phases:
+        if (rates := phase.rates).seconds_per_token:
+            read = f", reading {amount(rates.bytes_per_second / 1e9)} GB/s" if rates.bytes_per_second else ""
+            use = f" ({rates.bandwidth_use:.0%} of the device's bandwidth)" if rates.bandwidth_use else ""
+            yield f"Decoding: {duration(rates.seconds_per_token)} a token{read}{use}."
+    if report.parameters:
+        yield f"Parameters: {', '.join(f'{name} {amount(size)}' for name, size in report.parameters.items())}."
+    if report.peak_memory_bytes:
+        yield f"Peak device memory: {report.peak_memory_bytes / 2**30:,.2f} GiB."
+    for profile in report.profiles[-8:]:
+        yield f"Profile of step {profile.step}, rank {profile.rank}, for Perfetto: {profile.path}"
+    if report.overhead is not None:
+        yield f"Tracing cost {report.overhead:.2%} of the step time, in CPU time."

@@ -1,0 +1,128 @@
+"""The report as one self-contained page. Jinja escapes every name, and the page's script never reads one."""
+
+import math
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import jinja2
+import numpy as np
+
+from otel_train import names
+from otel_train.analysis.finding import FAULTS, duration
+from otel_train.analysis.model import Run
+from otel_train.analysis.report import Report, step_order
+from otel_train.analysis.timeline import Timeline
+from otel_train.cli import figures
+from otel_train.record.breakdown import Part
+
+_MAX_COLUMNS = 150
+_MAX_HEAT_ROWS = 24
+_MAX_HEAT_PARTS = 14
+_COLOURS = {
+    names.DATA: "#8c6d31",
+    names.GENERATE: "#3b76c4",
+    names.WEIGHT_SYNC: "#7fa8dd",
+    names.TOOL: "#c2588f",
+    names.LOGPROBS: "#8a63bf",
+    names.REWARD: "#e07b1a",
+    names.FORWARD: "#3c9d5b",
+    names.BACKWARD: "#1f6f50",
+    names.CLIP: "#9cb83c",
+    names.OPTIMIZER: "#c9a400",
+    names.LOG: "#6b7f99",
+    names.EVAL: "#17a2b0",
+    names.CHECKPOINT: "#a0522d",
+    names.COMPILE: "#5b4b9a",
+    names.GC: "#c23b3b",
+    names.WAIT: "#aab0b8",
+    names.UNEXPLAINED: "#d9dce1",
+}
+
+
+class Column(NamedTuple):
+    label: str
+    first: int
+    seconds: float
+    phases: list[tuple[str, float]]
+    trace: str | None  # Of a step in it that has a timeline.
+    set_apart: bool
+
+
+class Cell(NamedTuple):
+    seconds: float
+    heat: float
+
+
+def _colour(phase: str) -> str:
+    return _COLOURS.get(phase, "#d1738f")
+
+
+def _columns(run: Run, timelines: list[Timeline]) -> list[Column]:
+    """A long run has several steps to a column."""
+    drawn = {timeline.step.trace_id for timeline in timelines}
+    size = math.ceil(len(run.steps) / _MAX_COLUMNS) or 1
+    columns = []
+    for at in range(0, len(run.steps), size):
+        steps = run.steps[at : at + size]
+        phases: dict[str, float] = {}
+        for step in steps:
+            for part, seconds in step.parts.items():
+                phases[part.phase] = phases.get(part.phase, 0.0) + seconds / len(steps)
+        first, last = steps[0].number, steps[-1].number
+        columns.append(
+            Column(
+                f"Step {first}" if len(steps) == 1 else f"Steps {first} to {last}",
+                first,
+                fmean(step.seconds for step in steps),
+                sorted(phases.items(), key=lambda item: step_order(Part(item[0]))),
+                next((f"{step.trace_id:032x}" for step in steps if step.trace_id in drawn), None),
+                all(step.warm_up or step.profiled or step.failed for step in steps),
+            )
+        )
+    return columns
+
+
+def _heat_map(run: Run, report: Report) -> dict[str, Any]:
+    """Heat is a rank's excess over the median rank, as a share of the step. A large job shows its slowest."""
+    biggest = sorted((p for p in report.phases if not p.inside), key=lambda phase: -phase.share)[:_MAX_HEAT_PARTS]
+    blamed = {Part(f.phase, f.target) for f in report.findings if f.phase and f.rank is not None and f.seconds}
+    parts = sorted({Part(phase.phase, phase.target) for phase in biggest} | blamed, key=step_order)
+    seen = {rank: [step.ranks[rank] for step in run.steady if rank in step.ranks] for rank in run.ranks}
+    means = {
+        rank: np.array([fmean(step.parts.get(part, 0.0) for step in steps) for part in parts])
+        for rank, steps in seen.items()
+        if steps
+    }
+    if not means:
+        return {}
+    usual = np.quantile(list(means.values()), 0.5, axis=0, method="lower")
+    own = np.array([part.phase != names.WAIT for part in parts])
+    ranks = sorted(sorted(means, key=lambda rank: -((means[rank] - usual) * own).max())[:_MAX_HEAT_ROWS])
+    scale = 0.3 * run.step_seconds or 1
+    rows = {
+        rank: [Cell(s, min(max(s - u, 0) / scale, 1)) for s, u in zip(means[rank], usual, strict=True)]
+        for rank in ranks
+    }
+    return {"parts": parts, "rows": rows, "hidden": len(means) - len(ranks)}
+
+
+def render(run: Run, report: Report, timelines: list[Timeline]) -> str:
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("otel_train.cli", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    pages.filters.update(duration=duration, colour=_colour)
+    columns = _columns(run, timelines)
+    # One slow warm-up step must not flatten all the others.
+    ordinary = [column.seconds for column in columns if not column.set_apart] or [c.seconds for c in columns]
+    return pages.get_template("report.html").render(
+        report=report,
+        faults=FAULTS,
+        headline=figures.headline(report),
+        tables=[*([figures.phase_table(report)] if report.phases else []), *figures.other_tables(report)],
+        facts=list(figures.facts(report)),
+        columns=columns,
+        top=max(ordinary, default=0) * 1.1 or 1,
+        legend=sorted({phase for column in columns for phase, _ in column.phases}, key=lambda p: step_order(Part(p))),
+        heat=_heat_map(run, report),
+        timelines=timelines,
+    )

@@ -1,0 +1,148 @@
+"""The commands and their arguments. What each does is in a file of its own."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import click
+import orjson
+
+from otel_train.analysis import compare as comparing
+from otel_train.analysis import report as reporting
+from otel_train.analysis.files import RecordError
+from otel_train.cli import runs, text
+from otel_train.version import __version__
+
+_PATH = click.Path(path_type=Path)
+_RUN_ID = click.option("--run", "run_id", metavar="ID", help="Which run, where there are several.")
+_JSON = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+class _UnreadableError(click.ClickException):
+    exit_code = 2  # 1 is for a check that failed.
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (RecordError, OSError) as error:
+            raise _UnreadableError(str(error)) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__)
+def main() -> None:
+    """Where does a training step's time go? Run with OTEL_TRAIN=1, then `otel-train report`."""
+
+
+def _print_json(value: object) -> None:
+    click.echo(orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_SERIALIZE_NUMPY))
+
+
+@main.command()
+@click.argument("paths", nargs=-1, type=_PATH)
+@_RUN_ID
+@_JSON
+@click.option("--html", type=_PATH, is_flag=False, flag_value="report.html", metavar="[FILE]", help="Write one page.")
+@click.option("--step", "steps", type=int, multiple=True, help="Put this step's timeline in the page too.")
+def report(
+    paths: tuple[Path, ...], run_id: str | None, as_json: bool, html: Path | None, steps: tuple[int, ...]
+) -> None:
+    """Say where the time goes, and who is slow, stuck or dead.
+
+    PATHS are run folders, live or finished, or a Collector's files. The default is the newest run.
+    """
+    if html is not None and html.exists() and (html.is_dir() or html.suffix not in (".html", ".htm")):
+        raise click.UsageError(f"--html would overwrite {html}. To report on it, put it before --html.")
+    files = runs.files_of(paths, run_id)
+    run = runs.read(files, run_id)
+    result = reporting.build(run)
+    if html is not None:
+        from otel_train.analysis.timeline import timelines
+        from otel_train.cli.html import render
+
+        if absent := set(steps) - {step.number for step in run.steps}:
+            raise RecordError(f"Run {run.id} has no step {min(absent)}.")
+        html.write_text(render(run, result, timelines(run, files, result.findings, steps)), encoding="utf-8")
+        click.echo(f"Wrote {html}", err=as_json)
+    if as_json:
+        _print_json(result)
+    elif html is None:
+        text.print_report(result, text.console())
+
+
+def _percentage(context: click.Context, option: click.Parameter, value: str | None) -> float | None:
+    try:
+        if value is None or 0 <= float(value.removesuffix("%")) < math.inf:
+            return None if value is None else float(value.removesuffix("%")) / 100
+    except ValueError:
+        pass
+    raise click.BadParameter(f"{value!r} is no percentage, such as 10%.")
+
+
+@main.command()
+@click.argument("a", type=_PATH)
+@click.argument("b", type=_PATH)
+@click.option("--fail-above", metavar="10%", callback=_percentage, help="Exit 1 if B is this much slower.")
+@_JSON
+def compare(a: Path, b: Path, fail_above: float | None, as_json: bool) -> None:
+    """Compare run B with run A, phase by phase."""
+    result = comparing.compare(runs.read(runs.files_of([a])), runs.read(runs.files_of([b])))
+    _print_json(result) if as_json else text.print_comparison(result, text.console())
+    verdict = result.verdict
+    if fail_above is not None and verdict.significant and (verdict.change or 0) > fail_above:
+        raise click.ClickException(f"B is {verdict.change:.0%} slower, and the limit is {fail_above * 100:g}%.")
+
+
+@main.command()
+@click.option("--model", metavar="NAME", help="A model from the Hugging Face Hub or a folder, for the tiny one.")
+@click.option("--steps", type=click.IntRange(1), help="[default: 12, or 4 with --model]")
+@click.option("--ranks", type=click.IntRange(1), default=1, show_default=True)
+@click.option("--fault", type=click.Choice(["slow-reward"]), help="Plant this in the last rank.")
+def demo(model: str | None, steps: int | None, ranks: int, fault: str | None) -> None:
+    """Trace a real GRPO run of a tiny model, and report on it."""
+    from otel_train.cli.demo import run_demo
+
+    run_demo(model, steps or (4 if model else 12), ranks, fault)
+
+
+@main.command()
+@click.argument("paths", nargs=-1, type=_PATH)
+@_RUN_ID
+def push(paths: tuple[Path, ...], run_id: str | None) -> None:
+    """Send a recorded run's spans to OTEL_EXPORTER_OTLP_ENDPOINT."""
+    from otel_train.cli.push import push_run
+
+    push_run(runs.files_of(paths, run_id), run_id)
+
+
+@main.command()
+@click.argument("paths", nargs=-1, type=_PATH)
+@click.option("--rank", "ranks", type=click.IntRange(0), multiple=True, default=[0], show_default=True)
+@click.option("--steps", type=click.IntRange(1, 100), default=1, show_default=True, help="How many.")
+def profile(paths: tuple[Path, ...], ranks: tuple[int, ...], steps: int) -> None:
+    """Ask a running job for a device profile of its next steps."""
+    from otel_train.cli.profile import request_profile
+
+    request_profile(runs.files_of(paths), ranks, steps)
+
+
+@main.command()
+@click.argument("folder", type=click.Path(path_type=Path, file_okay=False))
+def stack(folder: Path) -> None:
+    """Write the compose stack, with its dashboards, to FOLDER."""
+    from otel_train.cli.stack import write_stack
+
+    write_stack(folder)
+
+
+@main.command()
+def doctor() -> None:
+    """Check the installation, the settings and the endpoint."""
+    from otel_train.cli.doctor import examine
+
+    if not examine(text.console()):
+        raise SystemExit(1)

@@ -1,0 +1,26 @@
+"""`otel-train profile`: leaves a request in the run folder, where the rank looks twice a second."""
+
+from collections.abc import Sequence
+
+import click
+
+from otel_train.analysis.files import Files, RecordError
+from otel_train.record import beacon, layout
+from otel_train.record.blame import ranks_in_words
+
+
+def request_profile(files: Files, ranks: Sequence[int], steps: int) -> None:
+    states = [beacon.read(path) for folder in files.folders for path in folder.glob(f"*{layout.BEACON}")]
+    running = {s.rank: s.path for s in states if s.path and s.alive is not False and s.exit == beacon.RUNNING}
+    if not running:
+        raise RecordError("This run is not running. To profile the next, set OTEL_TRAIN_PROFILE_STEPS.")
+    if absent := set(ranks) - running.keys():
+        raise RecordError(f"Rank {min(absent)} is not running in this folder, which has {ranks_in_words(running)}.")
+    for rank in ranks:
+        draft = running[rank].with_suffix(".request-draft")
+        draft.write_text(str(steps))
+        draft.replace(running[rank].with_suffix(layout.PROFILE_REQUEST))
+    click.echo(
+        f"Asked {ranks_in_words(set(ranks))} to profile {steps} step(s), after warming the profiler up.\n"
+        f"They will appear in {running[ranks[0]].parent / 'profiles'}, and `otel-train report` will list them."
+    )

@@ -1,0 +1,105 @@
+"""The report and the comparison on a terminal, in 100 columns at most."""
+
+import re
+import shutil
+
+from rich import box
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from otel_train.analysis.compare import Change, Comparison
+from otel_train.analysis.finding import FAULTS, Finding, duration
+from otel_train.analysis.report import Report
+from otel_train.cli import figures
+
+WIDTH = 100
+_BAR = 14
+_STACK_LINES = 6
+
+
+def console(*, stderr: bool = False) -> Console:
+    width = min(shutil.get_terminal_size((WIDTH, 24)).columns, WIDTH)
+    return Console(width=width, stderr=stderr, highlight=False, markup=False, emoji=False)
+
+
+def _plain(text: str, style: str = "") -> Text:
+    """Names come from the traced program, and must not steer the terminal."""
+    return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", text), style)
+
+
+def print_report(report: Report, out: Console) -> None:
+    out.print(_plain(f"Run {report.run_id}", "bold"), _plain(figures.headline(report)), sep=": ")
+    out.print()
+    for finding in report.findings:
+        _print_finding(finding, out)
+    if report.steps and not any(finding.kind in FAULTS for finding in report.findings):
+        out.print("No straggler, hang or crash.\n", style="green")
+    if report.phases:
+        table = figures.phase_table(report)
+        block = "█" if out.encoding.startswith("utf") else "#"
+        bars = [block * round(phase.share * _BAR) * (not phase.inside) for phase in figures.shown_phases(report)]
+        for row, bar in zip(table.rows, bars + [""] * 2, strict=False):
+            row.insert(2, bar)
+        table.header.insert(2, "")
+        _print_table(table, out)
+    for table in figures.other_tables(report):
+        _print_table(table, out)
+    for fact in figures.facts(report):
+        out.print(_plain(fact), soft_wrap=fact.startswith("Profile"))
+    for note in report.notes:
+        out.print(_plain(note, "dim"))
+
+
+def _print_finding(finding: Finding, out: Console) -> None:
+    grid = RichTable.grid(padding=(0, 2))
+    grid.add_column(no_wrap=True, min_width=9)
+    grid.add_column(overflow="fold")
+    grid.add_row(Text(finding.kind, "bold red" if finding.kind in FAULTS else "bold yellow"), _plain(finding.summary))
+    grid.add_row("", _plain(finding.advice, "dim"))
+    if finding.stack:
+        grid.add_row("", _plain("\n".join(finding.stack.splitlines()[-_STACK_LINES:]), "dim"))
+    out.print(Padding(grid, (0, 0, 1, 0), expand=False))
+
+
+def _print_table(table: figures.Table, out: Console) -> None:
+    out.print(_plain(table.title, "bold"))
+    shown = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    shown.add_column(table.header[0], overflow="fold")
+    for title in table.header[1:]:
+        shown.add_column(title, justify="right" if title else "left", no_wrap=True, style="" if title else "cyan")
+    for row in table.rows:
+        shown.add_row(*map(_plain, row))
+    out.print(shown)
+    out.print()
+
+
+def change_in_words(change: Change | None) -> str:
+    if change is None:
+        return ""
+    size = "new" if change.change is None else f"{change.change:+.0%}"
+    return size if change.significant else f"({size})"
+
+
+def print_comparison(comparison: Comparison, out: Console) -> None:
+    rows = [
+        [
+            row.name,
+            duration(row.per_step.before),
+            duration(row.per_step.after),
+            f"±{duration(row.per_step.noise)}",
+            change_in_words(row.per_step),
+            change_in_words(row.per_token),
+        ]
+        for row in (*comparison.phases, comparison.step)
+    ]
+    header = ["phase", "A", "B", "noise", "by the step", "by the token"]
+    title = f"A: {comparison.before}\nB: {comparison.after}\n"
+    _print_table(figures.Table(title, header, rows).without_empty_columns(), out)
+    verdict, unit = comparison.verdict, "token" if comparison.step.per_token else "step"
+    out.print("A change in brackets is within the noise.", style="dim")
+    if verdict.significant and verdict.change:
+        out.print(f"B takes {abs(verdict.change):.0%} {'more' if verdict.change > 0 else 'less'} time a {unit}.")
+    else:
+        out.print(f"The two runs take the same time a {unit}, within the noise.")
