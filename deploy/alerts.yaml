@@ -1,0 +1,48 @@
+groups:
+  - name: otel-train
+    rules:
+      # The limit is 0 once training has ended. A rank that falls silent before that is dead, or holds the GIL.
+      - alert: TrainingStalled
+        expr: |
+          count by (train_run_id) (
+            (train_progress_age_seconds > (train_progress_limit_seconds > 0))
+            or
+            (last_over_time(train_progress_limit_seconds[30m]) > 0
+              unless on (train_run_id, train_rank) last_over_time(train_progress_limit_seconds[5m]))
+          )
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} rank(s) of run {{ $labels.train_run_id }} make no progress. `otel-train report` names the one at fault."
+
+      - alert: TrainingStraggler
+        expr: |
+          sum by (train_run_id, train_rank) (rate(train_rank_time_seconds_total{train_kind="own"}[15m]))
+            - on (train_run_id) group_left
+          quantile by (train_run_id) (0.25, sum by (train_run_id, train_rank) (rate(train_rank_time_seconds_total{train_kind="own"}[15m])))
+            > 0.15
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Rank {{ $labels.train_rank }} of run {{ $labels.train_run_id }} works while the others wait."
+
+      # Tokens for each second of step time, so that a run which has ended is no fall.
+      - alert: TrainingThroughputFell
+        expr: |
+          (
+            sum by (train_run_id) (rate(train_tokens_total{train_kind="real"}[15m]))
+              / sum by (train_run_id) (rate(train_step_duration_seconds_sum[15m]))
+          ) < 0.8 * (
+            sum by (train_run_id) (rate(train_tokens_total{train_kind="real"}[2h] offset 15m))
+              / sum by (train_run_id) (rate(train_step_duration_seconds_sum[2h] offset 15m))
+          )
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Run {{ $labels.train_run_id }} trains on over 20% fewer tokens a second than before."
+
+      - alert: TrainingTelemetryDropped
+        expr: sum by (train_run_id, train_kind) (increase(train_telemetry_dropped_total[10m])) > 0
+        labels: {severity: info}
+        annotations:
+          summary: "Run {{ $labels.train_run_id }} is dropping spans ({{ $labels.train_kind }})."
