@@ -1,0 +1,61 @@
+PYTHON ?= python3
+PIP = -m pip install --quiet
+# An editable install copies the start-up hook, so a change to it needs another install.
+PACKAGE = pyproject.toml $(wildcard startup/*.*)
+OLDEST_TESTS = tests/test_api.py tests/test_grpo.py tests/test_trainers.py tests/test_otlp.py tests/test_metrics.py
+
+.PHONY: demo test test-all lint bench dashboards servers smoke
+
+demo: .venv/demo
+	.venv/bin/otel-train demo $(ARGS)
+
+test: .venv/dev
+	.venv/bin/pytest -m "not slow" $(ARGS)
+
+test-all: test .venv-engines/ready .venv-oldest/ready
+	.venv/bin/pytest -m slow $(ARGS)
+	.venv-oldest/bin/pytest -m "not slow" $(OLDEST_TESTS)
+
+lint: .venv/dev
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+bench: .venv/dev
+	.venv/bin/python -m benchmarks $(ARGS)
+
+dashboards: .venv/dev
+	.venv/bin/python dashboards/generate.py
+
+# Real servers for the tests. Prometheus and Chromium come from the system's packages.
+servers: .servers/bin/jaeger-all-in-one
+
+# Needs Docker.
+smoke: .venv/demo
+	.venv/bin/python deploy/smoke.py
+
+.servers/bin/jaeger-all-in-one:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.servers --channel conda-forge \
+		jaeger-all-in-one=1.31 otel-tui=0.7 docker-compose=5
+
+.venv/demo: $(PACKAGE) constraints.txt
+	$(PYTHON) -m venv .venv
+	.venv/bin/python $(PIP) --constraint constraints.txt --editable ".[torch,trl]"
+	touch $@
+
+.venv/dev: .venv/demo
+	.venv/bin/python $(PIP) --constraint constraints.txt --editable ".[torch,trl,dev]"
+	touch $@
+
+.venv-oldest/ready: $(PACKAGE) tests/constraints-oldest.txt
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python $(PIP) --constraint tests/constraints-oldest.txt --editable ".[torch,trl]" pytest peft
+	touch $@
+
+.venv-engines/ready: $(PACKAGE) tests/engines/requirements.txt $(wildcard tests/engines/cpu_kernels/*.*)
+	$(PYTHON) -m venv .venv-engines
+	.venv-engines/bin/python $(PIP) --constraint constraints.txt torch
+	DS_ACCELERATOR=cpu .venv-engines/bin/python $(PIP) --no-deps --requirement tests/engines/requirements.txt \
+		./tests/engines/cpu_kernels --editable .
+	touch $@

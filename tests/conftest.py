@@ -1,0 +1,68 @@
+import os
+
+os.environ.update(OMP_NUM_THREADS="1", HF_HUB_DISABLE_TELEMETRY="1", GLOO_SOCKET_IFNAME="lo", GRPC_VERBOSITY="ERROR")
+for variable in [name for name in os.environ if name.startswith("OTEL_")]:
+    del os.environ[variable]
+
+import pytest  # noqa: E402
+
+import otel_train  # noqa: E402
+from otel_train import faults  # noqa: E402
+from tests.support import servers, spans  # noqa: E402
+
+
+class Tracing:
+    """Tracing in this process. Calling it ends the run and gives its spans."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def start(self, **settings):
+        otel_train.instrument(dir=self.folder, **settings)
+
+    def __call__(self):
+        otel_train.uninstrument()
+        return spans.read(self.folder)
+
+
+@pytest.fixture(autouse=True)
+def warnings():
+    """A warning of ours fails the test, unless the test takes it with `warnings()`."""
+
+    def take():
+        found = list(faults.warnings.values())
+        faults.warnings.clear()
+        return found
+
+    yield take
+    otel_train.uninstrument()
+    assert take() == []
+
+
+@pytest.fixture
+def traced(tmp_path):
+    tracing = Tracing(tmp_path / "runs")
+    tracing.start()
+    return tracing
+
+
+@pytest.fixture
+def endpoint(monkeypatch):
+    with servers.Endpoint() as server:
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", server.url)
+        yield server
+        otel_train.uninstrument()
+
+
+@pytest.fixture(scope="session")
+def jaeger(tmp_path_factory):
+    with servers.jaeger(tmp_path_factory.mktemp("jaeger")) as server:
+        yield server
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("no CUDA device")

@@ -1,0 +1,285 @@
+import asyncio
+import inspect
+import json
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+import otel_train
+from otel_train import span, step
+from tests.support import spans as record
+from tests.support.processes import report
+
+
+@span("reward", "decorated")
+def decorated(value):
+    return value + 1
+
+
+def application_provider():
+    provider, exporter = TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    return provider, exporter
+
+
+def test_a_step_is_a_trace_with_a_root_a_rank_and_its_phases(traced):
+    for _ in range(2):
+        with step(), span("generate"), span("tool", "search", attributes={"hits": 3}):
+            pass
+    first, second = traced().named("step")
+    assert first.trace_id != second.trace_id
+    assert (first.parent_id, first.outline, first.children[0].outline) == ("", ["rank 0"], ["generate"])
+    assert second.one("tool search").attributes == {
+        "train.phase": "tool",
+        "train.target": "search",
+        "train.step": 2,
+        "train.device.type": "cpu",
+        "train.timing": "host",
+        "hits": 3,
+    }
+    assert {"train.run.id", "train.rank", "train.world_size", "train.device.name", "host.name"} < set(first.resource)
+
+
+def test_with_tracing_off_spans_do_nothing_and_keep_their_methods(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with step(3) as current, span("forward") as inner:
+        current.set_attribute("a", 1)
+        inner.set_attributes({"b": torch.ones(1)})
+    assert decorated(1) == 2
+    assert otel_train.flush() is True
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_decorators_trace_plain_and_async_functions(traced):
+    @span("reward", "judge")
+    async def judge():
+        await asyncio.sleep(0.05)
+        return decorated(1)
+
+    async def both():
+        return await asyncio.gather(judge(), judge())
+
+    with step():
+        assert asyncio.run(both()) == [2, 2]
+    first, second = traced().one("rank 0").find("reward judge")
+    assert first.outline == second.outline == ["reward decorated"]
+    assert second.start < first.end
+    assert inspect.iscoroutinefunction(judge)
+    assert pickle.loads(pickle.dumps(decorated)) is decorated
+
+
+@pytest.mark.parametrize(
+    ("given", "stored"),
+    [
+        (np.float32(1.5), 1.5),
+        (np.int64(3), 3),
+        (np.bool_(True), True),
+        (np.array([7]), 7),
+        (np.array([1.5, 2.5]), [1.5, 2.5]),
+        (torch.tensor(1.5, requires_grad=True), 1.5),
+        (torch.tensor([[4]]), 4),
+        (torch.tensor(0.5, dtype=torch.bfloat16), 0.5),
+        (torch.tensor(True), True),
+        (torch.ones(2, 3), "<tensor of shape [2, 3]>"),
+        (2**63 - 1, 2**63 - 1),
+        (2**63, 9.223372036854775808e18),
+        (-(2**70), -1.180591620717411303424e21),
+        (np.uint64(2**64 - 1), 1.8446744073709551615e19),
+        (float("nan"), "NaN"),
+        (float("-inf"), "-Inf"),
+        (torch.tensor(float("inf")), "Inf"),
+        ([1, 2.5], [1.0, 2.5]),
+        ((1.0, float("nan")), ["1.0", "NaN"]),
+        ("\ud800x", "?x"),
+        ({"prompt": "secret"}, "<dict>"),
+    ],
+    ids=ascii,
+)
+def test_attribute_values_as_training_produces_them(traced, given, stored):
+    with span("x") as current:
+        current.set_attribute("value", given)
+    value = traced().one("x")["value"]
+    assert (value, type(value)) == (stored, type(stored))
+
+
+def test_a_tensor_is_read_as_it_was_when_given(traced):
+    total = torch.tensor(1.0)
+    with step() as current:
+        current.set_attribute("total", total)
+        total += 1
+    assert traced().one("rank 0")["total"] == 1
+
+
+def test_an_error_passes_untouched_and_leaves_its_type_and_frames_but_not_its_message(traced):
+    error = ValueError("the secret prompt")
+    with pytest.raises(ValueError, match="secret") as caught, step(), span("reward", "judge"):
+        raise error
+    spans = traced()
+    failed = spans.one("reward judge")
+    assert caught.value is error
+    assert failed.failed
+    assert spans.one("step").failed
+    assert failed["error.type"] == "ValueError"
+    assert __file__ in record.attributes(failed.raw["events"][0])["exception.stacktrace"]
+    assert "secret" not in "".join(record.lines(traced.folder))
+
+
+def test_only_torchs_own_messages_are_kept(traced):
+    with pytest.raises(RuntimeError), span("real"):
+        torch.empty(2**60, dtype=torch.uint8)
+    with pytest.raises(RuntimeError), span("imitation"):
+        raise RuntimeError("CUDA error: in a prompt")
+    real, imitation = (record.attributes(found.raw["events"][0]) for found in traced())
+    assert "can't allocate memory" in real["exception.message"]
+    assert "exception.message" not in imitation
+
+
+def test_other_instrumentation_nests_under_our_span(traced):
+    provider, exporter = application_provider()
+    with step(), span("reward"), provider.get_tracer("http").start_as_current_span("GET"), span("inner"):
+        pass
+    ours, (theirs,) = traced().one("reward"), exporter.get_finished_spans()
+    assert (f"{theirs.context.trace_id:032x}", f"{theirs.parent.span_id:016x}") == (ours.trace_id, ours.span_id)
+    assert ours.outline == ["inner"]
+    assert not trace.get_current_span().get_span_context().is_valid
+
+
+def test_spans_go_through_the_applications_provider_once_and_with_their_ids(traced, endpoint):
+    provider, exporter = application_provider()
+    traced.start(tracer_provider=provider)
+    otel_train.instrument()
+    with step(), span("forward"):
+        pass
+    local = {(s.name, s.trace_id, s.span_id, s.parent_id, s.start, s.end) for s in traced()}
+    sent = exporter.get_finished_spans()
+    assert len(sent) == 3
+    assert local == {
+        (
+            s.name,
+            f"{s.context.trace_id:032x}",
+            f"{s.context.span_id:016x}",
+            f"{s.parent.span_id:016x}" if s.parent else "",
+            s.start_time,
+            s.end_time,
+        )
+        for s in sent
+    }
+    assert sent[0].attributes["train.rank"] == 0
+    assert endpoint.spans == []
+    assert isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
+
+
+def test_a_step_number_that_is_used_again_gets_a_new_trace(traced):
+    for number in (7, None, np.int64(7)):
+        with step(number):
+            pass
+    steps = traced().steps()
+    assert [s["train.step"] for s in steps] == [7, 8, 7]
+    assert len({s.trace_id for s in steps}) == 3
+
+
+def test_work_outside_a_step_is_its_own_trace_and_does_not_swallow_steps(traced):
+    with span("epoch"), step(), span("forward"):
+        pass
+    spans = traced()
+    assert spans.one("epoch").parent_id == ""
+    assert "train.step" not in spans.one("epoch")
+    assert spans.one("forward").parent.name == "rank 0"
+
+
+def test_traceparent_becomes_a_link_even_when_it_is_not_sampled(traced, monkeypatch):
+    monkeypatch.setenv("TRACEPARENT", f"00-{'a' * 32}-{'b' * 16}-00")
+    with step():
+        pass
+    assert traced().one("step").raw["links"] == [{"traceId": "a" * 32, "spanId": "b" * 16}]
+
+
+def test_flush_makes_finished_steps_readable(traced):
+    with step():
+        pass
+    assert otel_train.flush(timeout=10)
+    assert len(record.read(traced.folder).steps()) == 1
+    assert report(traced.folder)["live"]
+    (manifest,) = traced.folder.glob("*/run.json")
+    assert json.loads(manifest.read_text())["format"] == 1
+
+
+def test_spans_from_many_threads_all_arrive_under_their_own_parents(traced):
+    def work(number):
+        for _ in range(20):
+            with span("outer", attributes={"n": number}), span("inner", attributes={"n": number}):
+                pass
+
+    with step(), ThreadPoolExecutor(16) as pool:
+        list(pool.map(work, range(32)))
+    spans = traced()
+    assert len({found.span_id for found in spans.named("inner")}) == 640
+    assert all(
+        found.parent["n"] == found["n"] and found.parent.parent.name == "rank 0" for found in spans.named("inner")
+    )
+
+
+def test_a_span_never_closed_closed_twice_or_entered_twice_harms_no_other(traced):
+    again = span("again")
+    with step():
+        span("forgotten").__enter__()
+    with step():
+        with span("twice") as twice:
+            twice.end()
+        with again:
+            pass
+        with again, again:
+            pass
+    spans = traced()
+    assert spans.steps()[1].outline == ["twice", "again", "again"]
+    assert len(spans.named("again")) == 3
+    assert spans.one("forgotten")["train.unfinished"] is True
+
+
+def test_a_span_that_outlives_its_step_is_still_recorded(traced):
+    opened, release = threading.Event(), threading.Event()
+
+    @span("upload")
+    def upload():
+        opened.set()
+        release.wait()
+
+    with step():
+        (thread := threading.Thread(target=upload)).start()
+        opened.wait()
+    release.set()
+    thread.join()
+    assert traced().one("upload").parent.name == "rank 0"
+
+
+@pytest.mark.parametrize(
+    ("keyword", "value", "accepted"),
+    [
+        ("timing", "fast", "events, sync or host"),
+        ("hang_seconds", -1, "above 0"),
+        ("peak_tflops", "nan", "above 0"),
+        ("profile_steps", "12-10", "10-12,50"),
+        ("run_id", "../elsewhere", "letters, digits"),
+        ("profile_shapes", "maybe", "true"),
+    ],
+)
+def test_instrument_raises_for_a_bad_setting_and_names_it(keyword, value, accepted, monkeypatch):
+    message = f"OTEL_TRAIN_{keyword.upper()}.*{accepted}"
+    with pytest.raises(ValueError, match=message):
+        otel_train.instrument(**{keyword: value})
+    monkeypatch.setenv(f"OTEL_TRAIN_{keyword.upper()}", str(value))
+    with pytest.raises(ValueError, match=message):
+        otel_train.instrument()
+
+
+def test_an_unknown_keyword_lists_the_settings():
+    with pytest.raises(TypeError, match=r"'timeing'.*timing"):
+        otel_train.instrument(timeing="sync")

@@ -1,0 +1,178 @@
+"""Device timing, on the simulated NPU and, where there is one, on a CUDA device."""
+
+import threading
+import time
+
+import pytest
+import torch
+
+import otel_train
+from otel_train import span, step
+from tests.support.devices import Cuda, Simulated
+from tests.support.processes import python, report
+
+
+@pytest.fixture(params=["npu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    made = Cuda() if request.param == "cuda" else Simulated()
+    if request.param == "npu":
+        monkeypatch.setattr(torch, "npu", made, raising=False)
+    made.kind = request.param
+    return made
+
+
+@pytest.fixture
+def npu(monkeypatch):
+    monkeypatch.setattr(torch, "npu", made := Simulated(), raising=False)
+    return made
+
+
+def two_phases(device, steps=1):
+    began = time.perf_counter()
+    for _ in range(steps):
+        with step():
+            with span("forward"):
+                device.launch(0.3)
+            with span("backward"):
+                device.launch(0.1)
+            with span("log"):
+                pass
+    return time.perf_counter() - began
+
+
+@pytest.mark.parametrize("timing", ["events", "sync"])
+def test_work_queued_in_one_span_is_never_charged_to_the_next(traced, device, timing):
+    traced.start(device=device.kind, timing=timing)
+    device.launch(0.2)
+    two_phases(device, steps=2)
+    for rank in traced().steps():
+        forward, backward, log = rank.children
+        assert [s.seconds for s in rank.children] == pytest.approx([0.3, 0.1, 0], abs=0.06)
+        assert rank.start <= forward.start <= forward.end <= backward.start <= log.end <= rank.end
+        assert (forward["train.timing"], forward["train.device.type"]) == (timing, device.kind)
+        assert forward["train.host.seconds"] < 0.1
+
+
+def test_events_never_make_the_host_wait(traced, device):
+    traced.start(device=device.kind)
+    two_phases(device)
+    assert two_phases(device, steps=3) < 0.6  # Of the 1.2 s that it has queued.
+    assert len(traced().steps()) == 4
+    assert not device.host_waits
+    assert device.threads in (None, {threading.get_ident()})
+
+
+def test_host_timing_sees_only_the_launch(traced, device):
+    traced.start(device=device.kind, timing="host")
+    two_phases(device)
+    forward = traced().one("forward")
+    assert forward.seconds < 0.1
+    assert (forward["train.timing"], "train.host.seconds" in forward) == ("host", False)
+    assert any("host's clock" in note for note in report(traced.folder)["notes"])
+
+
+def test_a_tensors_value_arrives_late_with_no_stall(traced, device):
+    traced.start(device=device.kind)
+    with step(), span("forward") as current:
+        device.launch(0.6)
+        began = time.perf_counter()
+        current.set_attribute("loss", device.scalar(2.5))
+        assert time.perf_counter() - began < 0.3
+    assert traced().one("forward")["loss"] == 2.5
+    assert not device.host_waits
+
+
+def test_other_threads_use_the_hosts_clock_and_leave_the_device_alone(traced, device):
+    def reward():
+        with span("reward") as current:
+            current.set_attribute("score", score)
+
+    traced.start(device=device.kind)
+    score = device.scalar(1.5)
+    with step():
+        (thread := threading.Thread(target=reward)).start()
+        thread.join()
+    found = traced().one("reward")
+    assert (found["train.timing"], found["score"]) == ("host", 1.5)
+    assert device.threads in (None, {threading.get_ident()})
+
+
+def test_device_times_land_on_the_wall_clock(traced, device):
+    traced.start(device=device.kind)
+    with step():
+        began = time.time()
+        device.launch(0.3)
+        with span("forward"):
+            device.launch(0.1)
+    assert traced().one("forward").start / 1e9 - began == pytest.approx(0.3, abs=0.08)
+
+
+def test_a_device_clock_that_drifts_is_kept_on_the_wall_clock(traced, monkeypatch):
+    monkeypatch.setattr(torch, "npu", Simulated(speed=0.5), raising=False)
+    traced.start(device="npu")
+    for _ in range(40):
+        with step():
+            last = time.time()
+            time.sleep(0.02)
+    assert traced().steps()[-1].start / 1e9 == pytest.approx(last, abs=0.1)  # Uncorrected, it is 0.4 s early.
+
+
+def test_the_device_is_left_alone_during_graph_capture(traced, npu):
+    traced.start(device="npu")
+    with step():
+        npu.capturing = True
+        with span("captured"):
+            pass
+        npu.capturing = False
+    assert traced().one("captured")["train.timing"] == "host"
+
+
+@pytest.mark.gpu
+def test_a_span_does_not_break_a_real_graph_capture(traced):
+    traced.start(device="cuda")
+    value, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+    with step(), torch.cuda.graph(graph), span("captured"):
+        value += 1
+    graph.replay()
+    assert (value.item(), traced().one("captured")["train.timing"]) == (1, "host")
+
+
+@pytest.mark.parametrize("timing", ["events", "sync"])
+def test_only_the_compute_stream_is_timed(traced, npu, timing):
+    traced.start(device="npu", timing=timing)
+    with step(), span("forward"):
+        npu.stream = npu.side
+        npu.launch(0.5)
+        with span("on_the_side"):
+            pass
+        npu.stream = npu.compute
+    assert traced().one("forward").seconds < 0.2
+
+
+def test_a_device_that_fails_costs_one_warning_and_leaves_host_times(traced, npu, warnings):
+    traced.start(device="npu")
+    npu.Event.query = lambda event: 1 / 0
+    two_phases(npu, steps=2)
+    assert otel_train.flush(5)
+    assert [rank["train.timing"] for rank in traced().steps()] == ["host", "host"]
+    assert len(warnings()) == 1
+
+
+REGISTERED = """
+import os, time, torch, otel_train
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend as register
+from tests.support.devices import Simulated
+register("npu", npu := Simulated())
+for seconds in (0.2, 60):
+    with otel_train.step(), otel_train.span("forward"):
+        npu.launch(seconds)
+    time.sleep(0.4)
+time.sleep(1.6)
+os.kill(os.getpid(), 9)
+"""
+
+
+def test_a_registered_backend_is_found_and_a_step_whose_device_times_never_come_keeps_the_hosts(tmp_path):
+    python(REGISTERED, tmp_path, check=False, OTEL_TRAIN=1)
+    result = report(tmp_path / "otel-train-runs")
+    assert (result["steps"], result["timing"], result["device_name"]) == (2, ["events", "host"], "Ascend910B3")
