@@ -1,32 +1,19 @@
 """Spans and steps by hand. With tracing off, and inside compiled code, they do nothing."""
 
-import contextlib
 from collections.abc import Mapping
 from typing import cast
 
 from otel_train import faults
 from otel_train.recording import span as _span
-from otel_train.recording.eager import compiling, never_compiled
+from otel_train.recording.eager import compiling, never_compiled, stand_in
 from otel_train.recording.span import Span, Step
-
-
-class _Nothing:
-    def set_attribute(self, key: str, value: object) -> None:
-        pass
-
-    def set_attributes(self, attributes: Mapping[str, object]) -> None:
-        pass
-
-
-_NOTHING = _Nothing()
 
 
 @never_compiled
 def span(phase: str, target: str | None = None, *, attributes: Mapping[str, object] | None = None) -> Span:
     """A span named `<phase> <target>`: a context manager, or a decorator of plain and async functions."""
     if compiling():
-        # Dynamo can resume after a graph break inside this context manager, and not inside one of ours.
-        return cast(Span, contextlib.nullcontext(_NOTHING))
+        return cast(Span, stand_in())
     return Span(phase, target, attributes)
 
 
@@ -34,7 +21,7 @@ def span(phase: str, target: str | None = None, *, attributes: Mapping[str, obje
 def step(number: int | None = None) -> Span:
     """One optimizer step, as one trace. Once it is used, steps are no longer detected."""
     if compiling():
-        return cast(Span, contextlib.nullcontext(_NOTHING))
+        return cast(Span, stand_in())
     return Step(number)
 
 

@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Iterator
 from importlib import metadata
@@ -17,7 +16,6 @@ from rich.text import Text
 
 from otel_train import faults, names, settings
 from otel_train.export import otlp
-from otel_train.export.sender import Complaints
 from otel_train.integrations import TESTED
 from otel_train.record.spans import Batch, SpanData
 
@@ -139,12 +137,12 @@ def _endpoint() -> Iterator[Check]:
     except Exception as error:
         yield PROBLEM, f"The {protocol} exporter cannot start: {error}"
         return
-    complaints = Complaints(threading.get_ident())
-    if complaints.export(exporter, otlp.readable([Batch({names.SERVICE_NAME: "otel-train-doctor"}, [span])])):
+    problem = otlp.export(exporter, otlp.readable([Batch({names.SERVICE_NAME: "otel-train-doctor"}, [span])]))
+    if problem is None:
         yield OK, f"{otlp.endpoint_in_words()} accepted a test span over {protocol}."
     else:
-        yield (PROBLEM, f"{otlp.endpoint_in_words()} did not accept a test span over {protocol} ({complaints.reason}).")
-        yield NOTE, likely_mistake(url, protocol, complaints.reason)
+        yield (PROBLEM, f"{otlp.endpoint_in_words()} did not accept a test span over {protocol} ({problem}).")
+        yield NOTE, likely_mistake(url, protocol, problem)
 
 
 def likely_mistake(url: str, protocol: str, reason: str) -> str:

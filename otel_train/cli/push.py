@@ -1,7 +1,5 @@
 """`otel-train push`: delivers a run from its local record."""
 
-import threading
-
 import click
 
 from otel_train.analysis.files import Files, RecordError
@@ -9,7 +7,6 @@ from otel_train.analysis.load import run_of
 from otel_train.cli.runs import progress_bar
 from otel_train.export import otlp
 from otel_train.export.chunks import chunks
-from otel_train.export.sender import Complaints
 from otel_train.record.spans import Batch
 
 
@@ -17,15 +14,14 @@ def push_run(files: Files, run_id: str | None) -> None:
     if otlp.endpoint() is None:
         raise RecordError("Set OTEL_EXPORTER_OTLP_ENDPOINT to where the run should go, such as http://localhost:4318.")
     exporter = otlp.exporter(otlp.TRACES)
-    complaints = Complaints(threading.get_ident())
     sent: set[int] = set()  # A draft and its final span have one id.
     with progress_bar("Sending", files) as advance:
         for resource, spans in files.batches(advance):
             new = [s for s in spans if s.span_id not in sent and run_id in (None, run_of(resource, s))]
             for batch, _ in chunks(Batch(resource, new)):
-                if not complaints.export(exporter, otlp.readable([batch])):
+                if problem := otlp.export(exporter, otlp.readable([batch])):
                     raise click.ClickException(
-                        f"{otlp.endpoint_in_words()} stopped taking spans after {len(sent):,} ({complaints.reason}). "
+                        f"{otlp.endpoint_in_words()} stopped taking spans after {len(sent):,} ({problem}). "
                         "`otel-train doctor` checks it."
                     )
                 sent.update(span.span_id for span in batch.spans)

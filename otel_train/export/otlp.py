@@ -1,9 +1,12 @@
 """The official OTLP exporters, set up from the standard variables and kept away from the user's `random`."""
 
 import importlib
+import logging
 import os
 import random
+import re
 import sys
+import threading
 from collections.abc import Iterable
 from typing import Any
 from urllib.parse import urlsplit
@@ -23,7 +26,12 @@ TRACES, METRICS = "TRACES", "METRICS"
 SCOPE = InstrumentationScope(names.SCOPE, __version__)
 _SAMPLED = trace.TraceFlags(trace.TraceFlags.SAMPLED)
 _UNSET = trace.Status()
+_CAUSE = re.compile(
+    r"code: \d{3}|StatusCode\.\w+|[Cc]onnection (refused|reset|aborted)|timed out|CERTIFICATE\w+"
+    r"|Name or service not known|Too Many Requests|Service Unavailable|Bad Gateway"
+)
 _jitter = random.Random()
+_call = threading.local()
 
 
 def endpoint(signal: str = TRACES) -> str | None:
@@ -48,7 +56,32 @@ def exporter(signal: str, timeout: float | None = None) -> Any:
     module, name = ("trace", "OTLPSpanExporter") if signal == TRACES else ("metric", "OTLPMetricExporter")
     kind = getattr(importlib.import_module(f"opentelemetry.exporter.otlp.proto.{transport}.{module}_exporter"), name)
     keep_random_private()
+    for logger in list(logging.root.manager.loggerDict):
+        if logger.startswith("opentelemetry.exporter."):
+            logging.getLogger(logger).addFilter(_listen)
     return kind(timeout=timeout or _timeout(signal))
+
+
+def export(exporter: Any, data: Any) -> str | None:
+    """None if it was delivered, and otherwise why not."""
+    _call.problem = "no answer"
+    try:
+        return None if exporter.export(data).name == "SUCCESS" else str(_call.problem)
+    except Exception as error:
+        cause = _CAUSE.search(str(error))
+        return cause[0] if cause else type(error).__name__
+    finally:
+        del _call.problem
+
+
+def _listen(record: logging.LogRecord) -> bool:
+    """Takes what an exporter logs during our calls, which would reach the user's handlers at every retry."""
+    if not hasattr(_call, "problem"):
+        return True
+    # Only the cause is kept: the whole text can hold the endpoint's password.
+    if cause := _CAUSE.search(record.getMessage()):
+        _call.problem = cause[0].replace("code:", "HTTP").removeprefix("StatusCode.")
+    return False
 
 
 def _timeout(signal: str) -> float:

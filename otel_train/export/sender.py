@@ -1,6 +1,5 @@
 """Sends over OTLP on a thread of its own, so that a dead collector holds up neither the record nor the exit."""
 
-import logging
 import re
 import sys
 import threading
@@ -17,36 +16,6 @@ from otel_train.record.spans import Batch
 MAX_QUEUE_BYTES = 24 * 2**20  # As JSON. In memory they take about twice that.
 _LINGER = 1.0  # Seconds for which spans gather, since a request costs more than the spans in it.
 _ROUNDS = 3  # Each is all of the exporter's own retries.
-
-
-class Complaints(logging.Filter):
-    """Takes what the exporters log on one thread: it would reach the user's handlers at every retry."""
-
-    def __init__(self, thread: int | None) -> None:
-        super().__init__()
-        self._thread = thread
-        self.reason = ""
-        for name in list(logging.root.manager.loggerDict):
-            if name.startswith("opentelemetry.exporter."):
-                logging.getLogger(name).addFilter(self)
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        if threading.get_ident() != self._thread:
-            return True
-        # Only the cause: the whole text can hold the endpoint's password.
-        pattern = r"code: \d{3}|StatusCode\.\w+|[Cc]onnection (refused|reset|aborted)|timed out|CERTIFICATE\w+"
-        pattern += r"|Name or service not known|Too Many Requests|Service Unavailable|Bad Gateway"
-        if cause := re.search(pattern, record.getMessage()):
-            self.reason = cause[0].replace("code:", "HTTP").removeprefix("StatusCode.")
-        return False
-
-    def export(self, exporter: Any, data: Any) -> bool:
-        self.reason = "no answer"
-        try:
-            return bool(exporter.export(data).name == "SUCCESS")
-        except Exception as error:
-            self.reason = type(error).__name__
-            return False
 
 
 class Sender:
@@ -77,10 +46,7 @@ class Sender:
         self._metrics: Any = None
         self._busy = self._urgent = self._stopped = False
         self._changed = threading.Condition()
-        thread = threading.Thread(target=self._run, name="otel-train-send", daemon=True)
-        with self._changed:
-            thread.start()
-            self._complaints = Complaints(thread.ident)
+        threading.Thread(target=self._run, name="otel-train-send", daemon=True).start()
 
     def send(self, chunks: list[Chunk]) -> None:
         if self._span_exporter is None or not chunks:
@@ -118,7 +84,7 @@ class Sender:
             self.dropped += self._sending + sum(len(batch.spans) for batch, _ in self._queue)
             self._changed.notify_all()
         if self.dropped:
-            self._warn(self._complaints.reason)
+            self._warn("no answer before the exit")
             faults.say(f"{self.dropped:,} spans were not delivered to {otlp.endpoint_in_words()}.")
 
     def _pop(self) -> Batch:
@@ -156,18 +122,18 @@ class Sender:
 
     def _send_spans(self, batches: list[Batch]) -> None:
         spans = otlp.readable(batches)
-        delivered = False
         for _ in range(_ROUNDS):
-            if delivered := self._complaints.export(self._span_exporter, spans):
+            problem = otlp.export(self._span_exporter, spans)
+            if problem is None or self._stopped:
                 break
-            self._warn(self._complaints.reason)
+            self._warn(problem)
         with self._changed:
-            self.dropped += 0 if delivered or self._stopped else self._sending
+            self.dropped += 0 if problem is None or self._stopped else self._sending
             self._sending = 0
 
     def _send_metrics(self, metrics: Any) -> None:
-        if not self._complaints.export(self._metric_exporter, metrics) and not self._stopped:
-            refused = re.match("HTTP 40[045]|UNIMPLEMENTED", reason := self._complaints.reason)
+        if (reason := otlp.export(self._metric_exporter, metrics)) and not self._stopped:
+            refused = re.match("HTTP 40[045]|UNIMPLEMENTED", reason)
             if (refused or self._span_exporter is None) and "otlp" not in faults.warnings:
                 faults.warn_once(
                     "otlp metrics",

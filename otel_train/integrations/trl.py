@@ -143,7 +143,8 @@ def hidden_states(recorder: Recorder, call: Call) -> Around:
     """Distillation calls the backbone alone, and applies the head to the completion's tokens in its loss."""
     model, ids, mask, kept = model_of(call.get(1, "unwrapped_model")), *call.args[2:5]
     is_student = unwrap(call.get(1, "unwrapped_model")) is unwrap(call.instance.model)
-    with once(recorder, names.FORWARD) if is_student else Span(names.LOGPROBS, "teacher") as span, unobserved():
+    with once(recorder, names.FORWARD if is_student else names.LOGPROBS) as span, unobserved():
+        span.target = None if is_student else "teacher"
         output = yield
         if span.trace is not None:
             labels = (mask[:, -kept:] - 1) * 100

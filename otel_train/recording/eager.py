@@ -5,6 +5,7 @@ so their code is marked to be skipped. Unlike torch.compiler.disable, that costs
 does not import Dynamo.
 """
 
+import contextlib
 import sys
 from collections.abc import Callable
 from types import CodeType
@@ -56,3 +57,43 @@ def compiling() -> bool:
     """True only to Dynamo, as it traces."""
     compiler = sys.modules.get("torch.compiler")
     return compiler is not None and compiler.is_dynamo_compiling()
+
+
+class _Inert:
+    def __enter__(self) -> "_Inert":
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        pass
+
+    def __call__(self, function: F) -> F:
+        return function
+
+    def set_attribute(self, key: str, value: object) -> None:
+        pass
+
+    def set_attributes(self, attributes: object) -> None:
+        pass
+
+
+def stand_in() -> object:
+    """What `span()` is to Dynamo.
+
+    After a graph break it can resume inside a bare nullcontext, while inside any other it leaves the whole
+    function uncompiled. But that one gives no object for `as`, so it serves only where none is asked for.
+    """
+    return contextlib.nullcontext() if _is_bare_with() else _Inert()
+
+
+def _is_bare_with() -> bool:
+    try:
+        root = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+        caller = root.output.current_tx.parent.parent  # Past stand_in() and span().
+        enter, target = caller.instructions[caller.instruction_pointer :][:2]
+        return enter.opname in ("SETUP_WITH", "BEFORE_WITH") and target.opname == "POP_TOP"
+    except Exception:
+        return False
+
+
+# As torch.compiler.assume_constant_result marks it: Dynamo runs the function instead of tracing it.
+vars(_is_bare_with)["_dynamo_marked_constant"] = True

@@ -60,6 +60,8 @@ class Pass:
             for key in self._TENSORS
             if _is_matrix(value := inputs.get(key)) or (key == "cu_seq_lens_q" and value is not None)
         }
+        if "position_ids" in self._late and "attention_mask" not in self._late and "input_ids" in inputs:
+            self._late["input_ids"] = read(inputs["input_ids"])
         self.cost = cost_for(model, inputs)
         self._fused = bool(inputs.get("fused_lm_head"))
         kept = inputs.get("logits_to_keep", 0)
@@ -79,7 +81,10 @@ class Pass:
         given: list[Any] = [inputs.get("input_ids"), *args[:1]]
         ids = next((value for value in given if _is_matrix(value) and not value.is_floating_point()), None)
         if ids is None:
+            inputs.pop("input_ids", None)
             ids = inputs.get("inputs_embeds")
+        else:
+            inputs["input_ids"] = ids
         if ids is None or not model.takes_tokens:
             return None
         if len(args) > 1 and model.is_pretrained and _is_matrix(args[1]) and args[1].shape == ids.shape:
@@ -106,7 +111,9 @@ class Pass:
     @cached_property
     def _load(self) -> Load:
         mask, positions = self._get("attention_mask"), self._get("position_ids")
-        bounds = self._get("cu_seq_lens_q")
+        bounds, ids = self._get("cu_seq_lens_q"), self._get("input_ids")
+        if ids is not None and positions is not None:
+            mask = tokens.packed_mask(ids, positions, self._get("labels"), self._model.pad)
         if bounds is not None and positions is None:
             lengths = np.diff(bounds.ravel()).astype(np.int64)
         else:

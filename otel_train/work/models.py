@@ -33,6 +33,7 @@ class Model:
         self._costs: dict[object, Cost | str] = {}
         self.parameters = sum(math.prod(shape_of(weight)) for weight in model.parameters())
         config = getattr(model, "config", None)
+        self.pad = getattr(config, "pad_token_id", None)
         self.has_source = getattr(config, "is_encoder_decoder", False) is True
         self.is_causal = not self.has_source and getattr(model, "can_generate", lambda: True)()
         self.takes_tokens = any(hasattr(module, "num_embeddings") for module in model.modules())

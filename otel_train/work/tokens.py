@@ -18,13 +18,26 @@ def lengths(rows: int, columns: int, mask: Array | None, positions: Array | None
     if positions is None:
         found = np.full(rows, columns) if mask is None else np.count_nonzero(mask[:, -columns:], axis=1)
         return np.asarray(found, dtype=np.int64)
+    positions = np.broadcast_to(positions, (rows, columns))
     real = np.ones((rows, columns), bool) if mask is None else mask[:, -columns:] != 0
-    positions = np.broadcast_to(positions, real.shape)
     starts = real.copy()
     starts[:, 1:] &= (np.diff(positions) != 1) | ~real[:, :-1]
-    found = np.bincount(np.cumsum(starts[real]))[1:].astype(np.int64)
-    # With no mask, a packed row is filled up with position 0 over and over.
-    return found[found > 1] if mask is None and columns > 1 else found
+    return np.bincount(np.cumsum(starts[real]))[1:].astype(np.int64)
+
+
+def packed_mask(ids: Array, positions: Array, labels: Array | None, pad: int | None) -> Array:
+    """The mask that a packed batch lacks.
+
+    A row is filled up with unlabelled pad tokens, which pose as one more sequence or as many of length 1. A real
+    sequence's end token may equal the pad, but it comes before the filling's position 0.
+    """
+    first = np.broadcast_to(positions == 0, ids.shape)
+    filling = first | (ids == pad)
+    if labels is not None and labels.shape == ids.shape:
+        filling &= labels == IGNORED_LABEL
+    tail = np.logical_and.accumulate(filling[:, ::-1], axis=1)[:, ::-1]
+    real: Array = ~np.logical_or.accumulate(tail & first, axis=1) | (ids.shape[1] == 1)
+    return real
 
 
 def labelled(labels: Array, *, shift: bool) -> int:

@@ -1,0 +1,75 @@
+"""A plain DDP loop. Arguments are name=value."""
+
+import contextlib
+import os
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
+
+from tests.jobs.faults import cause
+
+options = dict(argument.split("=") for argument in sys.argv[1:] if "=" in argument and not argument.startswith("-"))
+rank = int(os.environ.get("RANK") or os.environ["SLURM_PROCID"])
+size = int(os.environ.get("WORLD_SIZE") or os.environ["SLURM_NTASKS"])
+restarts = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+
+
+def strike(phase):
+    fault = options.get(phase)
+    if fault and rank == int(options.get("rank", 1)) and int(options.get("at", step)) == step and not restarts:
+        cause(fault)
+
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8)
+
+    def forward(self, x):
+        strike("forward")
+        if "checkpoint" in options:
+            x = checkpoint(self.first, x.requires_grad_(), use_reentrant=options["checkpoint"] == "reentrant")
+        else:
+            x = self.first(x)
+        x = self.second(x)
+        x.register_hook(lambda gradient: strike("backward"))
+        return x
+
+
+class SGD(torch.optim.SGD):
+    def step(self):
+        strike("optimizer")
+        super().step()
+
+
+if skew := float(options.get("skew", 0)) * rank:
+    wall, wall_ns = time.time, time.time_ns
+    time.time, time.time_ns = lambda: wall() + skew, lambda: wall_ns() + int(skew * 1e9)
+if "skew" in options:
+    __import__("otel_train").instrument()
+if restarts:
+    # Gloo would take the first attempt's addresses from the launcher's store.
+    store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
+    for key in store.list_keys() if rank == 0 else ():
+        if "cpu//" in key:
+            store.delete_key(key)
+    store.set("cleaned", "") if rank == 0 else store.wait(["cleaned"])
+dist.init_process_group("gloo", rank=rank, world_size=size)
+model = torch.nn.parallel.DistributedDataParallel(Net())
+optimizer = SGD(model.parameters(), lr=0.01)
+for step in range(1, int(options.get("steps", 6)) + 1):  # noqa: B007
+    for context in [model.no_sync] * ("no_sync" in options) + [contextlib.nullcontext]:
+        with context():
+            model(torch.randn(4, 8)).square().sum().backward()
+    for _ in range(int(options.get("burst", 0))):
+        dist.all_reduce(torch.ones(1))
+    if "later" in options:
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        work.wait()
+    optimizer.step()
+    time.sleep(float(options.get("pace", 0)))
+dist.barrier()
+dist.destroy_process_group()

@@ -1,0 +1,33 @@
+"""A tiny Llama under FSDP2, and then under tensor parallelism, in a plain loop."""
+
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import otel_train
+from tests.support import tiny
+
+
+def train(name, model):
+    otel_train.instrument(run_id=name)
+    optimizer, ids = torch.optim.SGD(model.parameters(), foreach=False), torch.arange(2, 10)[None]
+    for _ in range(3):
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+    otel_train.uninstrument()
+
+
+torch.distributed.init_process_group("gloo")
+model, mesh = tiny.model(), init_device_mesh("cpu", (2,))
+for module in (*model.model.layers, model):
+    fully_shard(module, mesh=mesh)
+train("fsdp", model)
+
+model, mesh = tiny.model(), init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
+for layer in model.model.layers:
+    parallelize_module(
+        layer.mlp, mesh, {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel(), "down_proj": RowwiseParallel()}
+    )
+train("tensor", model)
+torch.distributed.destroy_process_group()

@@ -1,0 +1,59 @@
+"""Our faults stay ours."""
+
+import pytest
+import torch
+
+import otel_train
+from otel_train.integrations import patching
+from tests.support import tiny
+
+
+def before(recorder, call):
+    raise ZeroDivisionError("a prompt")
+    yield
+
+
+def after(recorder, call):
+    try:
+        yield
+    finally:
+        raise ZeroDivisionError("a prompt")
+
+
+@pytest.mark.parametrize("hook", [before, after])
+def test_a_broken_hook_costs_one_warning_and_the_call_runs_once(traced, warnings, hook):
+    calls = []
+    wrapped = patching.wrap(lambda value: calls.append(value) or 1 // value, hook)
+    assert [wrapped(1), wrapped(1)] == [1, 1]
+    with pytest.raises(ZeroDivisionError, match="by zero"):
+        wrapped(0)
+    (warning,) = warnings()
+    assert calls == [1, 1, 0]
+    assert "a prompt" not in warning
+
+
+def test_a_hook_cannot_swallow_or_alter_the_users_exception(traced):
+    def swallows(recorder, call):
+        try:
+            yield
+        except StopIteration:
+            return
+
+    with pytest.raises(StopIteration) as caught:
+        patching.wrap(next, swallows)(iter(()))
+    assert [entry.name for entry in caught.traceback][1:] == ["traced"]
+
+
+def test_a_seam_that_has_moved_costs_its_span_and_one_warning(traced, warnings, monkeypatch, tmp_path):
+    import trl
+
+    otel_train.uninstrument()
+    monkeypatch.delattr(torch.nn.utils, "clip_grad_value_")
+    monkeypatch.delattr(trl.GRPOTrainer, "_tool_call_loop")
+    traced.start()
+    for _ in range(2):
+        tiny.grpo(tmp_path, max_steps=1).train()
+    assert len(traced().steps()) == 2
+    first, second = warnings()
+    assert "clip_grad_value_" in first
+    assert "_tool_call_loop" in second

@@ -1,0 +1,108 @@
+"""Real jobs that hang and die."""
+
+import json
+import signal
+import sys
+
+import pytest
+
+from tests.support import spans
+from tests.support.processes import cli, end, faults, launcher, python, report, run, started, until
+
+DDP = ["-m", "tests.jobs.ddp", "at=3"]
+slow = pytest.mark.slow
+
+
+def grpo(fault, phase="reward"):
+    return ["-m", "tests.jobs.planted", json.dumps([{"name": "job", "phase": phase, "fault": fault, "at": [3]}])]
+
+
+@pytest.mark.parametrize(
+    ("job", "where"),
+    [
+        pytest.param([*DDP, "forward=hang"], ("forward", None), id="ddp"),
+        pytest.param([*DDP, "optimizer=hold_gil"], ("optimizer", "SGD"), id="ddp, holding the GIL"),
+        pytest.param(grpo("hang", "async reward"), ("reward", "remote"), id="grpo", marks=slow),
+        pytest.param(grpo("hold_gil"), ("reward", "judge"), id="grpo, holding the GIL", marks=slow),
+    ],
+)
+def test_a_hang_is_logged_once_exported_and_reported_while_the_job_is_stuck(tmp_path, endpoint, job, where):
+    folder, expected, holds_gil = tmp_path / "otel-train-runs", [("hang", 1, *where)], "hold_gil" in str(job)
+    settings = {"OTEL_TRAIN": 1, "OTEL_TRAIN_HANG_SECONDS": 2, "OTEL_EXPORTER_OTLP_ENDPOINT": endpoint.url}
+    with started([*launcher(2), *job], tmp_path, **settings) as process:
+        until(lambda: "possible hang: Rank 1" in process.log.read_text(), 120)
+        until(lambda: sum(s["train.phase"] == "hang" for s in endpoint.spans) >= 2 - holds_gil)
+        result = report(folder)
+        assert (result["live"], faults(result)[:1]) == (True, expected)
+        hang = result["findings"][0]
+        assert (hang["step"], "rank 0 waits for it" in hang["summary"]) == (3, True)
+        assert "py-spy" in hang["advice"] if holds_gil else "File" in hang["stack"]
+        assert process.log.read_text().count("possible hang") == 1
+        end(process)
+    until(lambda: not report(folder)["live"])
+    assert faults(report(folder))[:1] == expected
+    if not holds_gil:
+        (tmp_path / "collector.jsonl").write_text("\n".join(map(json.dumps, endpoint.requests)))
+        assert faults(report(tmp_path / "collector.jsonl"))[:1] == expected
+
+
+def test_a_job_that_moves_on_had_a_slow_step(tmp_path):
+    result = run([*launcher(2), *DDP, "forward=3"], tmp_path, OTEL_TRAIN=1, OTEL_TRAIN_HANG_SECONDS=1)
+    assert "possible hang" in result.stderr
+    found = report(tmp_path / "otel-train-runs")
+    assert faults(found) == []
+    assert [found["findings"][0][key] for key in ("kind", "step", "rank", "phase")] == ["slow_step", 3, 1, "forward"]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "job", "where", "words"),
+    [
+        pytest.param(2, [*DDP, "backward=raise"], ("backward", None), "raised KeyError", id="raise"),
+        pytest.param(2, [*DDP, "forward=SIGKILL"], ("forward", None), "was killed", id="SIGKILL"),
+        pytest.param(3, [*DDP, "optimizer=SIGTERM"], ("optimizer", "SGD"), "was killed", id="SIGTERM", marks=slow),
+        pytest.param(2, [*DDP, "forward=oom"], ("forward", None), "out of memory", id="memory", marks=slow),
+        pytest.param(2, grpo("raise"), ("reward", "judge"), "raised KeyError", id="grpo raise", marks=slow),
+        pytest.param(2, grpo("SIGKILL"), ("reward", "judge"), "was killed", id="grpo SIGKILL", marks=slow),
+    ],
+)
+def test_a_crash_names_the_rank_at_fault_and_not_those_it_took_down(tmp_path, ranks, job, where, words):
+    assert run([*launcher(ranks), *job], tmp_path, check=False, OTEL_TRAIN=1).returncode != 0
+    folder = tmp_path / "otel-train-runs"
+    result = report(folder)
+    assert faults(result) == [("crash", 1, *where)]
+    assert (result["findings"][0]["step"], words in result["findings"][0]["summary"]) == (3, True)
+    for rank in range(ranks) if "SIG" in str(job) else [1]:
+        assert {1, 2} <= {step["train.step"] for step in spans.read(folder).steps(rank)}
+    assert "secret" not in cli("report", folder) + "".join(spans.lines(folder))
+
+
+HANDLER = """
+import os, signal, sys, time, otel_train
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+with otel_train.step(), otel_train.span("forward"):
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(60)
+"""
+
+
+def test_the_users_signal_handler_and_exit_status_pass_untouched(tmp_path):
+    code = f"import otel_train; otel_train.instrument(){HANDLER}"
+    assert python(code, tmp_path, check=False).returncode == 7
+    assert faults(report(tmp_path / "otel-train-runs")) == [("crash", 0, "forward", None)]
+
+
+def test_a_lone_process_that_holds_the_gil_is_seen_from_outside_and_ctrl_c_is_no_crash(tmp_path):
+    code = """
+import ctypes, otel_train, signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+otel_train.instrument(hang_seconds=1)
+with otel_train.step(), otel_train.span("reward", "regex"):
+    ctypes.PyDLL(None).sleep(600)
+"""
+    folder = tmp_path / "otel-train-runs"
+    with started([sys.executable, "-c", code], tmp_path) as process:
+        until(lambda: any(folder.glob("*/*.state")) and faults(report(folder)) == [("hang", 0, "reward", "regex")])
+        process.send_signal(signal.SIGINT)
+        process.wait(30)
+    assert "crash" not in [kind for kind, *_ in faults(report(folder))]
+    assert "interrupted" in report(folder)["notes"][0]
