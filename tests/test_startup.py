@@ -59,6 +59,25 @@ assert threading.active_count() == 1
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.parametrize(
+    "first",
+    [
+        "from trl import GRPOTrainer",
+        *(
+            pytest.param(line, marks=pytest.mark.slow)
+            for line in ("from transformers import Trainer", "import accelerate", "import lightning")
+        ),
+    ],
+)
+def test_a_library_that_imports_torch_itself_is_patched_once_it_is_whole(tmp_path, first):
+    code = f"{first}\nimport pathlib\nfrom tests.support import tiny\ntiny.grpo(pathlib.Path()).train()"
+    python(code, tmp_path, OTEL_TRAIN=1)
+    assert spans.read(tmp_path / "otel-train-runs").steps()[0].outline == [
+        *("data", "generate transformers", "reward length"),
+        *("forward", "backward", "clip", "optimizer AdamW"),
+    ]
+
+
 def test_all_ways_of_switching_on_together_export_each_span_once(tmp_path, endpoint):
     """This loads the entry point just as `opentelemetry-instrument` does, after a distro has set a provider."""
     code = f"""

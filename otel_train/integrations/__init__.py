@@ -2,10 +2,9 @@
 
 import importlib
 
-import wrapt
-
 from otel_train.faults import contained
 from otel_train.integrations import patching
+from otel_train.integrations.imports import when_imported
 from otel_train.recording import eager
 
 # The oldest and newest release of each library that the tests run.
@@ -30,7 +29,7 @@ _FILES = (
 
 def install() -> None:
     if patching.begin():
-        wrapt.register_post_import_hook(patching.while_installed(_load), "torch")
+        when_imported("torch", patching.while_installed(_load))
 
 
 def uninstall() -> None:

@@ -12,9 +12,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from time import thread_time_ns
 from typing import Any, NamedTuple
 
-import wrapt
-
 from otel_train import faults, names
+from otel_train.integrations.imports import when_imported
 from otel_train.recording import span as spans
 from otel_train.recording.eager import compiling, never_compiled, pass_through
 from otel_train.recording.recorder import Recorder
@@ -178,7 +177,7 @@ def apply_on_import(hook: Hook) -> None:
             return
         patch(owner, name, hook.function)
 
-    wrapt.register_post_import_hook(while_installed(apply), hook.module)
+    when_imported(hook.module, while_installed(apply))
 
 
 def while_installed(callback: Callable[[Any], None]) -> Callable[[Any], None]:

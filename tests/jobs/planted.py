@@ -17,7 +17,7 @@ from tests.support import tiny
 RANK = int(os.environ.get("RANK", 0))
 
 
-def train(name, trainer="grpo", phase=None, rank=1, fault=0.0, at=None, steps=5, options=None):
+def train(name, trainer="grpo", phase=None, rank=1, fault=0.0, at=None, steps=5, options=None, syncs=False):
     """`at` holds the steps at which the fault strikes, if not at all of them."""
 
     def strike(where):
@@ -49,6 +49,9 @@ def train(name, trainer="grpo", phase=None, rank=1, fault=0.0, at=None, steps=5,
     class Callback(transformers.TrainerCallback):
         def on_step_begin(self, *_, **__):
             struck.clear()
+            if syncs:  # Stands in for vLLM's, so that its panels have data.
+                with otel_train.span("weight_sync", attributes={"train.weight_sync.bytes": 1000}):
+                    pass
 
         def on_log(self, *_, **__):
             strike("log")

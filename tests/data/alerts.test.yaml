@@ -1,0 +1,59 @@
+rule_files: [../../deploy/alerts.yaml]
+evaluation_interval: 1m
+
+tests:
+  - name: stalled, silent, finished and healthy
+    interval: 1m
+    input_series:
+      - {series: 'train_progress_age_seconds{train_run_id="stuck", train_rank="0"}', values: 0+60x20}
+      - {series: 'train_progress_limit_seconds{train_run_id="stuck", train_rank="0"}', values: 300x20}
+      - {series: 'train_progress_limit_seconds{train_run_id="dead", train_rank="0"}', values: 300x5}
+      - {series: 'train_progress_limit_seconds{train_run_id="finished", train_rank="0"}', values: 300 300 0}
+      - {series: 'train_progress_age_seconds{train_run_id="healthy", train_rank="0"}', values: 2x20}
+      - {series: 'train_progress_limit_seconds{train_run_id="healthy", train_rank="0"}', values: 300x20}
+    promql_expr_test:
+      - {expr: 'ALERTS{alertstate="firing"}', eval_time: 4m, exp_samples: []}
+      - expr: count by (alertname, train_run_id) (ALERTS{alertstate="firing"})
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{alertname="TrainingStalled", train_run_id="stuck"}', value: 1}
+          - {labels: '{alertname="TrainingStalled", train_run_id="dead"}', value: 1}
+
+  - name: straggler
+    interval: 1m
+    input_series:
+      - {series: 'train_rank_time_seconds_total{train_run_id="a", train_rank="0", train_kind="own"}', values: 0+40x40}
+      - {series: 'train_rank_time_seconds_total{train_run_id="a", train_rank="1", train_kind="own"}', values: 0+59x40}
+      - {series: 'train_rank_time_seconds_total{train_run_id="b", train_rank="0", train_kind="own"}', values: 0+57x40}
+      - {series: 'train_rank_time_seconds_total{train_run_id="b", train_rank="1", train_kind="own"}', values: 0+59x40}
+    alert_rule_test:
+      - alertname: TrainingStraggler
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {severity: warning, train_run_id: a, train_rank: "1"}
+            exp_annotations: {summary: Rank 1 of run a works while the others wait.}
+
+  - name: throughput fell in one run and another just ended
+    interval: 1m
+    input_series:
+      - {series: 'train_tokens_total{train_run_id="a", train_kind="real"}', values: 0+1000x130 130500+500x40}
+      - {series: 'train_step_duration_seconds_sum{train_run_id="a"}', values: 0+60x171}
+      - {series: 'train_tokens_total{train_run_id="b", train_kind="real"}', values: 0+1000x130}
+      - {series: 'train_step_duration_seconds_sum{train_run_id="b"}', values: 0+60x130}
+    promql_expr_test:
+      - {expr: 'ALERTS{alertstate="firing"}', eval_time: 125m, exp_samples: []}
+      - expr: count by (alertname, train_run_id) (ALERTS{alertstate="firing"})
+        eval_time: 155m
+        exp_samples: [{labels: '{alertname="TrainingThroughputFell", train_run_id="a"}', value: 1}]
+
+  - name: telemetry dropped
+    interval: 1m
+    input_series:
+      - {series: 'train_telemetry_dropped_total{train_run_id="a", train_kind="export"}', values: 0 0 0 50 50}
+      - {series: 'train_telemetry_dropped_total{train_run_id="a", train_kind="disk"}', values: 0x4}
+    alert_rule_test:
+      - alertname: TrainingTelemetryDropped
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: info, train_run_id: a, train_kind: export}
+            exp_annotations: {summary: Run a is dropping spans (export).}

@@ -1,0 +1,35 @@
+"""ZeRO on two CPU ranks: alone, or under a trainer."""
+
+import sys
+import time
+from pathlib import Path
+
+import deepspeed
+import torch
+
+from tests.support import tiny
+
+mode, stage = sys.argv[-2:]
+config = {
+    "train_micro_batch_size_per_gpu": 4,
+    "gradient_accumulation_steps": 2,
+    "zero_optimization": {"stage": int(stage)},
+}
+deepspeed.init_distributed("gloo")
+if mode == "alone":
+    model = tiny.model()
+    engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)
+    if torch.distributed.get_rank() == 1:
+        model.model.norm.register_forward_hook(lambda *_: time.sleep(0.15))
+    ids = torch.arange(2, 10).repeat(4, 1)
+    for _ in range(10):
+        engine.backward(engine(ids, labels=ids).loss)
+        engine.step()
+else:
+    tiny.sft(
+        Path(),
+        deepspeed=config | {"gradient_clipping": "auto"},
+        gradient_accumulation_steps=2,
+        max_steps=5,
+        ddp_backend="gloo",
+    ).train()

@@ -1,0 +1,66 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import spans, tiny
+from tests.support.processes import cli, faults, launcher, report, started, until
+
+
+def events(step):
+    return json.loads(Path(step["train.profile.path"]).read_text())["traceEvents"]
+
+
+def test_profiles_of_a_two_rank_run_by_the_setting_and_by_the_command(tmp_path):
+    folder = tmp_path / "otel-train-runs"
+    command = [*launcher(2), "-m", "tests.jobs.ddp", "steps=40", "pace=0.1"]
+    with started(command, tmp_path, OTEL_TRAIN=1, OTEL_TRAIN_PROFILE_STEPS=3, OTEL_TRAIN_PROFILE_RANKS=0) as process:
+        until(lambda: len(spans.read(folder).steps(1)) >= 5)
+        assert "Rank 7 is not running" in cli("profile", folder, "--rank", "7", status=2)
+        cli("profile", folder, "--rank", "1", "--steps", "2")
+        assert process.wait(120) == 0
+    found = spans.read(folder)
+    chosen, (first, second) = ([step for step in found.steps(rank) if "train.profile.path" in step] for rank in (0, 1))
+    assert ([step["train.step"] for step in chosen], second["train.step"] - first["train.step"]) == ([3], 1)
+    for step in (*chosen, first, second):
+        names = [event["name"] for event in events(step)]
+        assert [names.count(name) for name in ("forward", "backward", "optimizer SGD")] == [1, 1, 1]
+
+    result = report(folder)
+    assert faults(result) == []
+    assert result["measured_steps"] == 40 - 1 - 3 - 4  # Warm-up, and each capture with a step on either side.
+    assert result["profiles"][0]["operators"][0]["seconds"] > 0
+    assert "aten::" in cli("report", folder)
+    assert "not running" in cli("profile", folder, status=2)
+
+
+@pytest.mark.parametrize("everything", [False, True])
+def test_settings_for_evaluation_shapes_and_stacks(traced, tmp_path, everything):
+    traced.start(profile_steps=[2], profile_eval=everything, profile_shapes=everything, profile_stacks=everything)
+    tiny.sft(tmp_path, trainer={"eval_dataset": tiny.texts(2)}, eval_strategy="steps", eval_steps=2).train()
+    found = events(traced().steps()[1])
+    assert "backward" in {event["name"] for event in found}
+    assert any(event["name"] == "eval" for event in found) == everything
+    assert any("Input Dims" in event.get("args", ()) for event in found) == everything
+    assert any(event.get("cat") == "python_function" for event in found) == everything
+
+
+@pytest.mark.parametrize("first", ["theirs", "ours"])
+def test_ours_stands_aside_for_the_users_profiler(traced, warnings, first):
+    traced.start(profile_steps="1-3")
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def step():
+        model(torch.ones(2, 2)).sum().backward()
+        optimizer.step()
+
+    if first == "ours":
+        step()
+    with torch.profiler.profile() as theirs:
+        step()
+        step()
+    assert [row.count for row in theirs.key_averages() if row.key == "aten::linear"] == [2]
+    assert not any("train.profile.path" in found for found in traced())
+    assert "stands aside" in warnings()[0]

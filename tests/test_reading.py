@@ -1,0 +1,176 @@
+"""Records, in every state in which they come."""
+
+import gzip
+import json
+import os
+import random
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support import records
+from tests.support.processes import cli, faults, program, report
+
+SLOW = records.plus(lambda step, rank: rank == 1 and {"reward judge": 0.3})
+REQUESTS = list(records.requests(SLOW, steps=6))
+TEXT = "".join(json.dumps(request) + "\n" for request in REQUESTS)
+FOREIGN = {
+    "traceId": REQUESTS[2]["resourceSpans"][0]["scopeSpans"][0]["spans"][0]["traceId"],
+    "spanId": "ab" * 8,
+    "name": "forward",
+}
+RELEASED = Path(__file__).parent / "data/format-1"
+
+
+def span_by_span():
+    """As a Collector may batch them: in any order, and apart from their parents."""
+    pieces = [
+        {"resourceSpans": [{"resource": entry["resource"], "scopeSpans": [{"spans": [span]}]}]}
+        for request in REQUESTS
+        for entry in request["resourceSpans"]
+        for span in entry["scopeSpans"][0]["spans"]
+    ]
+    random.Random(0).shuffle(pieces)
+    return "\n".join(map(json.dumps, pieces))
+
+
+FORMS = {
+    "gzip": gzip.compress(TEXT.encode()),
+    "CRLF": TEXT.replace("\n", "\r\n"),
+    "BOM": "\ufeff" + TEXT,
+    "UTF-16": TEXT.encode("utf-16"),
+    "blank lines": "\n" + TEXT.replace("\n", "\n \n\n"),
+    "no last newline": TEXT.rstrip(),
+    "pretty": "\n".join(json.dumps(request, indent=2) for request in REQUESTS),
+    "pretty, with CRLF and a BOM": "\ufeff"
+    + "\n".join(json.dumps(r, indent="\t") for r in REQUESTS).replace("\n", "\r\n"),
+    "pretty, with no indent": "\n".join(json.dumps(request, indent=0) for request in REQUESTS),
+    "one array": json.dumps(REQUESTS, indent=1),
+    "an array, a request a line": "[\n" + ",\n".join(map(json.dumps, REQUESTS)) + "\n]",
+    "numbers for integers": re.sub(r'"(\d+)"(?=}|, "(end|attr))', lambda m: m[1], TEXT)
+    .replace('"stringValue": 0', '"stringValue": "0"')
+    .replace('"stringValue": 1', '"stringValue": "1"'),
+    "upper-case ids": re.sub(r'Id": "(\w+)"', lambda m: f'Id": "{m[1].upper()}"', TEXT),
+    "other services": TEXT
+    + json.dumps({"resourceSpans": [{"scopeSpans": [{"spans": [FOREIGN]}]}]})
+    + '\n{"resourceMetrics": []}\n{}',
+    "sent twice": TEXT + TEXT,
+    "span by span": span_by_span(),
+}
+
+
+def saved(folder, content, name="traces.jsonl"):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder / name
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_same_report(tmp_path, form):
+    expected = report(saved(tmp_path, TEXT, "plain.jsonl"))
+    assert faults(expected) == [("straggler", 1, "reward", "judge")]
+    result = report(saved(tmp_path, FORMS[form]))
+    assert result.pop("findings") == [pytest.approx(finding) for finding in expected.pop("findings")]
+    assert [result[key] for key in ("steps", "ranks", "notes")] == [6, 2, []]
+    assert result["step_median_seconds"] == expected["step_median_seconds"]
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (TEXT + TEXT[:200], "cut off"),
+        (TEXT + '{"res', "cut off"),
+        (gzip.compress(TEXT.encode() * 40)[:-30], "cut off"),
+        (TEXT[:300] + "\n" + TEXT, "damaged line"),
+        (FORMS["pretty"] + "\n" + FORMS["pretty"][:500], "cut off"),
+    ],
+    ids=range(5),
+)
+def test_damage_costs_only_itself_and_is_said(tmp_path, content, words):
+    result = report(saved(tmp_path, content))
+    assert (result["steps"], faults(result)) == (6, [("straggler", 1, "reward", "judge")])
+    assert words in result["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("step,loss\n1,0.5\n", "not JSON"),
+        (b"\x0a\x8f\x01\x00\xff" * 20, "format: json"),
+        ('{"data": [], "total": 0}', "the keys data, total"),
+        ("[1, 2]", "not OTLP"),
+        ("", "No span"),
+        (json.dumps({"resourceSpans": [{"scopeSpans": [{"spans": [FOREIGN]}]}]}), "No span"),
+        (TEXT.replace('"traceId": "', '"traceId": "=='), "Ids must be hex"),
+    ],
+    ids=range(7),
+)
+def test_a_file_that_is_not_ours_gets_a_message_that_names_the_cause(tmp_path, content, words):
+    message = cli("report", saved(tmp_path, content), status=2)
+    assert words in message
+    assert "traces.jsonl" in message
+
+
+def test_a_newer_format_and_a_missing_run_are_named(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "OTEL_TRAIN=1" in cli("report", status=2)
+    saved(tmp_path, '{"format": 99}', "run.json")
+    assert "format 99" in cli("report", tmp_path, status=2)
+
+
+def test_a_missing_rank_is_said_and_the_others_are_compared(tmp_path):
+    lines = map(json.dumps, records.requests(SLOW, ranks=3))
+    result = report(saved(tmp_path, "\n".join(line for index, line in enumerate(lines) if index % 3)))
+    assert (result["ranks"], faults(result)) == (2, [("straggler", 1, "reward", "judge")])
+    assert "no record of rank 0" in result["notes"][0]
+
+
+def test_of_several_runs_the_newest_is_taken_unless_one_is_named(tmp_path, monkeypatch):
+    later = "".join(json.dumps(r) + "\n" for r in records.requests(run_id="later", start=1.9e9, seed=1))
+    both = saved(tmp_path, later + TEXT)
+    assert (report(both)["run_id"], report(both, "--run", "made-up")["steps"]) == ("later", 6)
+
+    monkeypatch.setenv("OTEL_TRAIN_DIR", str(tmp_path / "runs"))
+    for age, (name, content) in enumerate((("later", later), ("made-up", TEXT))):
+        (folder := tmp_path / "runs" / name).mkdir(parents=True)
+        for path in (saved(folder, '{"format": 1}', "run.json"), saved(folder, content), folder):
+            os.utime(path, (1000 - age, 1000 - age))
+    assert (report()["run_id"], report("made-up")["run_id"]) == ("later", "made-up")
+
+
+def test_a_run_recorded_in_format_1_opens_whole(tmp_path):
+    """`otel-train demo --ranks 2 --fault slow-reward --steps 6`. Every later release must read it."""
+    result = report(shutil.copytree(RELEASED, tmp_path / "runs"))
+    assert (result["steps"], result["ranks"], result["live"]) == (6, 2, False)
+    assert faults(result) == [("straggler", 1, "reward", "judge")]
+    assert result["findings"][0]["seconds"] == pytest.approx(0.28, rel=0.05)
+    assert not any("damaged" in note or "cut off" in note for note in result["notes"])
+
+
+def test_the_page_works_in_a_browser_and_names_stay_text(tmp_path):
+    name = "<img src=x onerror=\"document.title='run'\"></script><script>document.title='run'</script>"
+    phases = records.plus(lambda step, rank: {f"reward {name}": 0.3 if rank else 0.01, "data": step == 7})
+    source = records.write(tmp_path / "run.jsonl", phases, steps=40, run_id=name)
+    page = tmp_path / "report.html"
+    cli("report", source, "--html", page, "--step", "33")
+    written = page.read_text()
+    assert not re.search(r'(src|href)="(?!data:)', written)
+    trace = re.search(r'<option value="(\w+)">step 7,', written)[1]
+    assert "step 33," in written
+
+    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
+    flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={tmp_path / 'browser'}"]
+    flags += ["--no-sandbox"] * (os.geteuid() == 0)
+    dom = subprocess.run(
+        [program("chromium"), *flags, "--dump-dom", f"{page.as_uri()}#{trace}"],
+        capture_output=True,
+        text=True,
+        timeout=120,
+    ).stdout
+    assert "<title>otel-train: &lt;img" in dom
+    assert dom.index("Findings") < dom.index("Rank 1 holds up") < dom.index('id="steps"') < dom.index('id="heat"')
+    assert re.findall(r'class="timeline" id="(\w+)">', dom) == [trace]  # The script has hidden the others.
+    assert dom.split(f'id="{trace}"')[1].split('class="timeline"')[0].count('class="lane"') == 2
+    assert "overwrite" in cli("report", "--html", source, status=2)

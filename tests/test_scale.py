@@ -1,0 +1,64 @@
+"""Large jobs, with the real recorder playing each rank in turn."""
+
+import json
+import time
+
+import otel_train
+from otel_train.export.finished import Finished
+from otel_train.export.selection import Selection
+from otel_train.record.breakdown import break_down
+from otel_train.record.spans import Batch, decode, encode
+from tests.support import records, spans
+from tests.support.processes import faults, report
+
+
+def play(monkeypatch, rank, size, steps, work=lambda number: None):
+    for name, value in {"RANK": rank, "WORLD_SIZE": size, "SLURM_JOB_ID": 7}.items():
+        monkeypatch.setenv(name, str(value))
+    otel_train.instrument(dir="off")
+    for number in range(1, steps + 1):
+        with otel_train.step(), otel_train.span("forward"):
+            work(number)
+    otel_train.uninstrument()
+
+
+def test_the_sampler_picks_the_same_steps_on_every_rank(endpoint, monkeypatch):
+    monkeypatch.setenv("OTEL_TRACES_SAMPLER", "parentbased_traceidratio")
+    monkeypatch.setenv("OTEL_TRACES_SAMPLER_ARG", "0.3")
+    for rank in range(3):
+        play(monkeypatch, rank, 3, 100)
+    ordinary = [{s.trace_id for s in endpoint.spans.steps(rank) if s.seconds < 0.02} for rank in range(3)]
+    slow = {s.trace_id for s in endpoint.spans if s.seconds >= 0.02}
+    assert ordinary[0] - slow == ordinary[1] - slow == ordinary[2] - slow
+    assert 15 < len(ordinary[0]) < 45
+
+
+def test_in_a_large_job_a_rank_sends_detail_only_when_it_is_unusual(endpoint, monkeypatch):
+    play(monkeypatch, 700, 1024, 8, lambda number: time.sleep(0.4 if number == 6 else 0.01))
+    steps = endpoint.spans.steps(700)
+    assert len(steps) == 8
+    assert steps[5].outline == ["forward"]
+    assert steps[1].outline == []
+    assert 0.01 <= steps[1]["train.seconds.forward"] <= steps[1].seconds
+
+
+def test_at_1024_ranks_a_trace_stays_under_5000_spans_and_the_straggler_is_named(tmp_path):
+    def phases(step, rank):
+        """At step 6, every rank is unusual at once."""
+        return {f"layer {n}": 0.01 for n in range(12)} | {"forward": 0.1 + 0.3 * (rank == 700) + (step == 6)}
+
+    selections = [Selection(rank, 1024) for rank in range(1024)]
+    with open(tmp_path / "sent.jsonl", "wb") as file:
+        for request in records.requests(phases, ranks=1024, steps=6):
+            ((resource, all_spans),) = decode(request)
+            rank, inner = all_spans[0], [span for span in all_spans if span.parent_id]
+            rank.attributes["train.own.seconds"] = rank.seconds - inner[-1].seconds
+            chosen = selections[resource["train.rank"]].choose(
+                Finished(resource, all_spans, 0, rank, break_down(rank, inner))
+            )
+            file.write(encode(Batch(resource, chosen)))
+    sent = spans.parse(map(json.loads, spans.lines(tmp_path)))
+    sizes = [sum(span.trace_id == root.trace_id for span in sent) for root in sent.named("step")]
+    assert max(sizes[:5]) < 1100 < sizes[5] < 5000
+    result = report(tmp_path / "sent.jsonl")
+    assert (result["ranks"], faults(result)) == (1024, [("straggler", 700, "forward", None)])

@@ -1,0 +1,155 @@
+"""The compose stack. No container runs here: the files are checked against one another and against real servers."""
+
+import bisect
+import json
+import math
+import re
+import time
+from urllib.parse import urlsplit
+
+import pytest
+import yaml
+
+from dashboards.generate import generate
+from otel_train.export.metrics import BOUNDS
+from tests.support import prometheus, servers, spans
+from tests.support.processes import ROOT, cli, launcher, program, report, run, until
+
+DEPLOY = ROOT / "deploy"
+BOARDS = {path.name: json.loads(path.read_text()) for path in (ROOT / "dashboards").glob("*.json")}
+PANELS = [panel for board in BOARDS.values() for panel in board["panels"]]
+QUERIES = [target["expr"] for panel in PANELS for target in panel["targets"]]
+
+
+def config(name):
+    return yaml.safe_load((DEPLOY / name).read_text())
+
+
+def compose(*files, **variables):
+    options = [part for name in ("compose.yaml", *files) for part in ("-f", name)]
+    return json.loads(
+        run([program("docker-compose"), *options, "config", "--format=json"], DEPLOY, **variables).stdout
+    )["services"]
+
+
+def test_images_are_pinned_ports_are_local_and_mounts_exist():
+    services = compose("compose.token.yaml", OTLP_TOKEN="x")
+    for name, service in services.items():
+        assert re.search(r":v?\d+\.\d+\.\d+$", service["image"])
+        assert service["restart"] == ("no" if name == "permissions" else "unless-stopped")
+        assert {port["host_ip"] for port in service.get("ports", ())} <= {"127.0.0.1"}
+        mounts = {v["target"]: v["source"] for v in service["volumes"] if v["type"] == "bind"}
+        assert all((ROOT / source).exists() for source in mounts.values())
+        assert {
+            flag.partition("=")[2] for flag in service.get("command") or () if flag.startswith("--config")
+        } <= mounts.keys()
+    opened = {
+        port["target"]
+        for s in compose(OTLP_BIND="0.0.0.0").values()
+        for port in s.get("ports", ())
+        if port["host_ip"] != "127.0.0.1"
+    }
+    assert opened == {4317, 4318}
+    assert services["grafana"]["environment"]["GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION"] == "true"
+
+
+def test_services_find_one_another():
+    services, collector, jaeger = config("compose.yaml")["services"], config("collector.yaml"), config("jaeger.yaml")
+    (source,) = config("grafana/datasources.yaml")["datasources"]
+    listening = {
+        "jaeger": jaeger["receivers"]["otlp"]["protocols"]["http"]["endpoint"],
+        "prometheus": services["prometheus"]["ports"][0],
+    }
+    for url in map(
+        urlsplit, [source["url"], *(e["endpoint"] for e in collector["exporters"].values() if "endpoint" in e)]
+    ):
+        assert listening[url.hostname].endswith(f":{url.port}")
+    for setup in (collector, jaeger):
+        for pipeline in setup["service"]["pipelines"].values():
+            assert all(set(names) <= setup[kind].keys() for kind, names in pipeline.items())
+    published = [port.rpartition(":")[2] for port in services["collector"]["ports"]]
+    assert published == [p["endpoint"].rpartition(":")[2] for p in collector["receivers"]["otlp"]["protocols"].values()]
+    assert "records:/records" in services["collector"]["volumes"]
+    assert collector["exporters"]["file"]["path"].startswith("/records/")
+    assert (
+        f":{urlsplit(source['jsonData']['exemplarTraceIdDestinations'][0]['url']).port}:"
+        in services["jaeger"]["ports"][0]
+    )
+    assert (
+        f"../dashboards:{config('grafana/dashboards.yaml')['providers'][0]['options']['path']}:ro"
+        in services["grafana"]["volumes"]
+    )
+    assert set(re.findall(r'"type": "prometheus", "uid": "(\w+)"', json.dumps(BOARDS))) == {source["uid"]}
+
+
+def test_the_committed_dashboards_are_the_generators_and_every_panel_is_described():
+    assert {name: json.loads(text) for name, text in generate().items()} == BOARDS
+    assert all(panel["description"] and panel["fieldConfig"]["defaults"]["unit"] for panel in PANELS)
+    assert all('train_run_id="$run"' in query and "$rank" in query for query in QUERIES)
+
+
+def test_every_label_in_a_query_is_emitted_or_promoted():
+    text = " ".join([*QUERIES, *(rule["expr"] for rule in config("alerts.yaml")["groups"][0]["rules"])])
+    lists = re.findall(r"(?:by|on) \(([^)]*)\)", text)
+    used = {*re.findall(r"(\w+)(?:=~|!=|=)\"", text), *re.findall(r"\w+", " ".join(lists))}
+    known = [*prometheus.PROMOTED, "train.phase", "train.target", "train.kind", "le"]
+    assert used <= {label.replace(".", "_") for label in known}
+
+
+def test_the_alert_rules():
+    assert "SUCCESS" in run([program("promtool"), "test", "rules", "alerts.test.yaml"], ROOT / "tests/data").stdout
+
+
+def test_the_stack_command_writes_the_same_files_and_overwrites_no_edit(tmp_path):
+    cli("stack", tmp_path)
+    written = {path.relative_to(tmp_path): path.read_bytes() for path in tmp_path.rglob("*.*")}
+    assert written == {
+        path.relative_to(ROOT): path.read_bytes() for path in [*DEPLOY.rglob("*.yaml"), *ROOT.glob("dashboards/*.json")]
+    }
+    (tmp_path / "deploy/compose.yaml").write_text("mine")
+    assert "nothing was written" in cli("stack", tmp_path, status=1)
+
+
+@pytest.mark.slow
+def test_a_two_rank_grpo_run_feeds_every_panel_and_a_slow_step_leads_to_its_trace(tmp_path, jaeger):
+    plan = [{"name": "job", "phase": "reward", "fault": 1.5, "at": [40], "steps": 80, "syncs": True}]
+    with (
+        servers.Endpoint(forward=jaeger.take, page=prometheus.openmetrics) as relay,
+        prometheus.scraping(relay, tmp_path) as ask,
+    ):
+        settings = {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": relay.url,
+            "OTEL_METRIC_EXPORT_INTERVAL": 300,
+            "OTEL_TRAIN_PEAK_TFLOPS": 1,
+        }
+        run([*launcher(2), "-m", "tests.jobs.planted", json.dumps(plan)], tmp_path, **settings)
+        until(lambda: ask("query", query="sum(train_step_duration_seconds_count) == 160")["result"])
+
+        def values(query):
+            query = query.replace("$run", "job").replace("$rank", ".*").replace("$window", "5m")
+            return [float(series["value"][1]) for series in ask("query", query=query)["result"]]
+
+        for query in QUERIES:
+            assert values(query), query
+            assert all(map(math.isfinite, values(query))), query
+        alerts = " ".join(rule["expr"] for rule in config("alerts.yaml")["groups"][0]["rules"])
+        assert all(
+            values(metric)
+            for metric in re.findall(r"(train_\w+)[{\[ )]", alerts)
+            if metric.count("_") > 2 or "total" in metric
+        )
+
+        (median,) = values(BOARDS["overview.json"]["panels"][0]["targets"][0]["expr"])
+        reported = report(tmp_path / "otel-train-runs")["step_median_seconds"]
+        first, second = (bisect.bisect_left(BOUNDS["train.step.duration"], seconds) for seconds in (median, reported))
+        assert abs(first - second) <= 1
+
+        found = ask(
+            "query_exemplars", query="train_step_duration_seconds_bucket", start=time.time() - 600, end=time.time()
+        )
+        slowest = max(
+            (exemplar for series in found for exemplar in series["exemplars"]), key=lambda e: float(e["value"])
+        )
+        assert slowest["labels"]["trace_id"] == spans.read(tmp_path / "otel-train-runs").steps()[39].trace_id
+        served = jaeger.trace(slowest["labels"]["trace_id"])["spans"]
+        assert max(span["duration"] for span in served if span["operationName"] == "reward judge") >= 1.5e6
