@@ -31,7 +31,7 @@ def ratio(above: str, below: str, join: str = "") -> str:
 
 
 def per_step(metric: str, by: str = "", **labels: str) -> str:
-    return ratio(rate(metric, by, **labels), rate("step_duration_seconds_count"), "on () group_left " * bool(by))
+    return ratio(rate(metric, by, **labels), rate("step_duration_seconds_count"), "on () group_left () " * bool(by))
 
 
 def quantile(q: float, metric: str, by: str = "", **labels: str) -> str:
@@ -226,7 +226,7 @@ def ranks() -> list[Any]:
     by_phase = ratio(
         rate(f"{PHASE}_sum", "train_rank, train_phase").replace('"$rank"', '"$rank", train_phase!="wait"'),
         rate(f"{STEP}_count", "train_rank"),
-        "on (train_rank) group_left ",
+        "on (train_rank) group_left () ",
     )
     excess = f"topk({WORST}, ({by_phase}) - on (train_phase) group_left quantile by (train_phase) (0.25, {by_phase}))"
     return [

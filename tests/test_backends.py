@@ -48,7 +48,8 @@ def test_events_are_recorded_on_the_models_device_and_not_the_current_one(on):
     assert set(asked) == {3}
 
 
-def test_mps_has_unsafe_events_and_a_synchronize_with_no_argument(on):
+def test_mps_has_unsafe_events_and_a_synchronize_with_no_argument(on, monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "get_name", lambda: "Apple M4")
     device = Simulated()
     mps = SimpleNamespace(
         synchronize=lambda: device.synchronize(),

@@ -1,0 +1,1 @@
+"""`make bench`: what tracing costs, as ratios within one run."""
