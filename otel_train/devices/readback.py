@@ -23,7 +23,10 @@ class Late:
         """A NumPy array."""
         if self.host is None:
             raise NotReadError
-        return (self.host.double() if self.host.is_floating_point() else self.host).numpy()
+        try:
+            return self.host.numpy()
+        except TypeError:  # NumPy has no bfloat16 or float8.
+            return self.host.float().numpy()
 
 
 class Readback:

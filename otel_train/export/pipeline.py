@@ -27,7 +27,8 @@ from otel_train.record.spans import Attributes, Batch
 from otel_train.settings import Settings
 
 _TICK = 0.5
-_PAUSE = 0.1  # After each round, so that short steps are written in batches.
+_PAUSE = 1.0  # After a round that wrote, so that short steps go in batches: most of its cost is a cold start.
+_BATCH = 1_000  # Spans in a round.
 _DEVICE_PATIENCE = 60.0  # Then a trace goes out with the host's times.
 _SLOW_DOWN_AT = 5_000  # Spans waiting for this thread.
 _DROP_AT = 60_000
@@ -64,7 +65,7 @@ class Pipeline:
             "nowhere: OTEL_TRAIN_DIR is off and OTEL_EXPORTER_OTLP_ENDPOINT is not set"
         )
 
-        self._inbox: deque[Pending | threading.Event] = deque()
+        self._inbox: deque[tuple[Pending, float] | threading.Event] = deque()
         self._waiting: deque[tuple[Pending, float]] = deque()  # For the device.
         self._saved: list[Pending] = []
         # Each counter has one writer in practice, so there is no lock; a lost update only shifts a limit.
@@ -95,7 +96,7 @@ class Pipeline:
             )
             return
         self._submitted += pending.size
-        self._inbox.append(pending)
+        self._inbox.append((pending, time.monotonic()))
         self.wake()
 
     def wake(self) -> None:
@@ -124,8 +125,9 @@ class Pipeline:
             self._wake.clear()
             self._hurry.clear()
             flushes: list[threading.Event] = []
+            may_rest = False
             with contained("Exporting"):
-                self._round(flushes)
+                may_rest = self._round(flushes)
             if flushes or time.monotonic() - checked >= _TICK:
                 checked = time.monotonic()
                 for chore in self.chores:
@@ -138,7 +140,7 @@ class Pipeline:
                 break
             for done in flushes:
                 done.set()
-            if not self._inbox:
+            if may_rest:
                 self._hurry.wait(_PAUSE)
         with contained("Closing the record"):
             if self._local:
@@ -147,16 +149,17 @@ class Pipeline:
         for done in flushes:
             done.set()
 
-    def _round(self, flushes: list[threading.Event]) -> None:
+    def _round(self, flushes: list[threading.Event]) -> bool:
+        """True if it wrote something, and left nothing behind that is urgent."""
         now = self._progress = time.monotonic()
         taken = 0
-        while self._inbox and taken < _SLOW_DOWN_AT // 5 and not flushes:
+        while self._inbox and taken < _BATCH and not flushes:
             item = self._inbox.popleft()
             if isinstance(item, threading.Event):
                 flushes.append(item)
             else:
-                taken += item.size
-                self._waiting.append((item, now))
+                taken += item[0].size
+                self._waiting.append(item)
         self._taken += taken
         if self._inbox:
             self._wake.set()
@@ -178,6 +181,7 @@ class Pipeline:
             self._saved = overdue
             drafts = [pending.finish(provisional=True) for pending in overdue]
             self._local.write_pending([Batch(draft.resource, draft.spans) for draft in drafts])
+        return bool(finished) and taken < _BATCH and not flushes
 
     def _deliver(self, finished: list[Finished]) -> None:
         self._cut += sum(item.dropped for item in finished)

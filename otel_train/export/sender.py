@@ -14,7 +14,7 @@ from otel_train.export.chunks import MAX_BYTES, Chunk
 from otel_train.record.spans import Batch
 
 MAX_QUEUE_BYTES = 24 * 2**20  # As JSON. In memory they take about twice that.
-_LINGER = 1.0  # Seconds for which spans gather, since a request costs more than the spans in it.
+_LINGER = 2.0  # Seconds for which spans gather, since a request costs more than the spans in it.
 _ROUNDS = 3  # Each is all of the exporter's own retries.
 
 

@@ -43,14 +43,19 @@ _thread = _Thread()
 
 def install() -> None:
     original = torch.nn.Module.__call__
+    is_stock = original is getattr(torch.nn.Module, "_wrapped_call_impl", None)
     outermost = patching.wrap(original, model_call)
 
     @pass_through
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         # Every layer of every model comes through here.
-        if is_dynamo_compiling() or _thread.inside:
+        if is_dynamo_compiling():
             return original(self, *args, **kwargs)
-        return outermost(self, *args, **kwargs)
+        if not _thread.inside:
+            return outermost(self, *args, **kwargs)
+        if is_stock and self._compiled_call_impl is None:
+            return self._call_impl(*args, **kwargs)  # All that the original would do, so that we add no frame.
+        return original(self, *args, **kwargs)
 
     _Trained.model = type(None)
     never_compiled(is_dynamo_compiling)
@@ -87,8 +92,9 @@ def model_call(recorder: Recorder, call: Call) -> Around:
             yield
         return
     module = unwrap(call.instance)
-    model = model_of(module) if any(True for _ in module.parameters()) else None
-    if model is None:  # A loss or a transform.
+    # A loss or a transform is often made anew for each call, and is not worth knowing.
+    model = model_of(module) if module._modules or module._parameters else None
+    if model is None or model.weight is None:
         return
 
     learns = torch.is_grad_enabled() and model.trainable

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 
 from otel_train import names
@@ -76,11 +75,16 @@ def generate(recorder: Recorder, call: Call) -> Around:
 
 def _measure_generation(call: Call, output: Any, read: measures.Read) -> measures.Measure | None:
     module, given = call.instance, call.kwargs
-    configs = [call.get(2, "generation_config"), module.generation_config]
+    sources = [
+        given,
+        *(vars(config) for config in (call.get(2, "generation_config"), module.generation_config) if config),
+    ]
 
     def option(name: str) -> Any:
-        values = [given.get(name), *(getattr(config, name, None) for config in configs)]
-        return next((value for value in values if value is not None), None)
+        for source in sources:
+            if source.get(name) is not None:
+                return source[name]
+        return None
 
     ids = next((v for v in (call.get(1, "inputs"), given.get("input_ids")) if torch.is_tensor(v)), None)
     prompt = given.get("inputs_embeds") if ids is None else ids
@@ -99,13 +103,13 @@ def _measure_generation(call: Call, output: Any, read: measures.Read) -> measure
     ends = option("eos_token_id")
     late_ends = read(ends) if torch.is_tensor(ends) else None
     common = {names.DTYPE: model.dtype(), names.PARAMETERS: model.parameters}
-    cache_bytes = module.dtype.itemsize
+    cache_bytes = model.weight.dtype.itemsize
 
     def measure() -> Attributes:
-        end_tokens = np.ravel(late_ends.get() if late_ends else [] if ends is None else ends).tolist()
+        end_tokens = late_ends.get().ravel().tolist() if late_ends else _as_list(ends)
         completions, truncated = tokens.completion_lengths(late_tokens.get(), end_tokens, pad)
         prompts = tokens.lengths(rows, columns, late_mask.get() if late_mask else None, None)
-        prompts = np.repeat(prompts, len(completions) // rows)
+        prompts = [length for length in prompts for _ in range(len(completions) // rows)]
         return common | measures.generation(
             cost, prompts, completions, truncated=truncated, cache_bytes=cache_bytes, has_source=model.has_source
         )
@@ -113,12 +117,16 @@ def _measure_generation(call: Call, output: Any, read: measures.Read) -> measure
     return measure
 
 
+def _as_list(token_ids: Any) -> list[int]:
+    return [] if token_ids is None else list(token_ids) if isinstance(token_ids, list | tuple) else [token_ids]
+
+
 def generate_batch(recorder: Recorder, call: Call) -> Around:
     with once(recorder, names.GENERATE, "transformers") as span:
         results = yield
         model, config = (model_of(call.instance), call.get(2, "generation_config") or call.instance.generation_config)
         pairs = [(result.prompt_ids, result.generated_tokens) for result in results.values()]
-        ends = np.ravel(config.eos_token_id).tolist()
+        ends = _as_list(config.eos_token_id)
         truncated = sum(completion[-1] not in ends for _, completion in pairs if completion)
         span.measure(measures.of_token_lists(model.cost(), pairs, {names.DTYPE: model.dtype()}, truncated=truncated))
 

@@ -78,7 +78,7 @@ def calculate_rewards(recorder: Recorder, call: Call) -> Around:
 
 
 def _column(scores: Late, column: int) -> Attributes:
-    return measures.rewards(scores.get()[:, column])
+    return measures.rewards(scores.get()[:, column].tolist())
 
 
 def profiling_enter(recorder: Recorder, call: Call) -> Around:

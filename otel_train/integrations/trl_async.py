@@ -71,7 +71,7 @@ def _reward(target: str) -> HookFunction:
     def reward(recorder: Recorder, call: Call) -> Around:
         with Span(names.REWARD, target) as span:
             scores = yield
-            span.set_attributes(measures.rewards([float("nan") if score is None else score for score in scores]))
+            span.set_attributes(measures.rewards(scores))
 
     return reward
 

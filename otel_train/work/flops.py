@@ -4,18 +4,16 @@ A multiply-add is 2 FLOPs. Attention is not halved for causality, and is capped 
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-Lengths = NDArray[np.int64]
+# A batch has few sequences, and NumPy costs more to start than these take to add up.
+Lengths = Sequence[int]
 
 
-class Per(Enum):
+class Per(IntEnum):
     TOKEN = auto()
     HEAD_POSITION = auto()
     SEQUENCE = auto()
@@ -39,57 +37,65 @@ class Cost:
     cached: Counter[Unit] = field(default_factory=Counter)
 
 
-@dataclass
 class Load:
-    """The real sequences of one call. `decoded` more tokens of each go through one at a time, with a cache."""
+    """The real sequences of one call. Past its `prefilled` tokens, each goes through one at a time, with a cache."""
 
-    lengths: Lengths
-    head_positions: int | None = None
-    source: Lengths | None = None
-    decoded: Lengths | None = None
+    def __init__(
+        self,
+        lengths: Lengths,
+        head_positions: int | None = None,
+        source: Lengths | None = None,
+        prefilled: Lengths | None = None,
+    ) -> None:
+        self.lengths, self.source = lengths, source
+        self._head_positions = sum(lengths) if head_positions is None else head_positions
+        self._prefilled = lengths if prefilled is None else prefilled
 
-    def count(self, unit: Unit) -> float:
-        tokens = self.lengths if self.decoded is None else self.lengths + self.decoded
+    def count(self, unit: Unit) -> int:
         match unit.per:
             case Per.TOKEN:
-                return float(tokens.sum())
+                return sum(self.lengths)
             case Per.HEAD_POSITION:
-                return float(tokens.sum() if self.head_positions is None else self.head_positions)
+                return self._head_positions
             case Per.SEQUENCE:
-                return len(tokens)
+                return len(self.lengths)
             case Per.PAIR:
-                return _pairs(self.lengths, unit.window) + self.decoded_pairs(unit.window)
+                return _pairs(self._prefilled, unit.window) + self.decoded_pairs(unit.window)
         assert self.source is not None
         match unit.per:
             case Per.SOURCE_TOKEN:
-                return float(self.source.sum())
+                return sum(self.source)
             case Per.SOURCE_PAIR:
                 return _pairs(self.source, unit.window)
             case Per.CROSS_PAIR:
-                return float(self.source @ tokens)
+                return sum(source * target for source, target in zip(self.source, self.lengths, strict=True))
 
-    def decoded_pairs(self, window: int | None) -> float:
-        if self.decoded is None:
-            return 0.0
-        return _triangle(self.lengths + self.decoded, window) - _triangle(self.lengths, window)
+    def decoded_pairs(self, window: int | None) -> int:
+        if self._prefilled is self.lengths:
+            return 0
+        return _triangle(self.lengths, window) - _triangle(self._prefilled, window)
 
-    def total(self, rates: Mapping[Unit, int]) -> float:
+    def total(self, rates: Mapping[Unit, int]) -> int:
         return sum(rate * self.count(unit) for unit, rate in rates.items())
 
 
-def _pairs(lengths: Lengths, window: int | None) -> float:
-    return float(lengths @ (lengths if window is None else np.minimum(lengths, window)))
+def _pairs(lengths: Lengths, window: int | None) -> int:
+    return sum(length * min(length, window or length) for length in lengths)
 
 
-def _triangle(lengths: Lengths, window: int | None) -> float:
+def _triangle(lengths: Lengths, window: int | None) -> int:
     """The sum of min(i, window) for i from 1 to each length."""
-    rising = lengths if window is None else np.minimum(lengths, window)
-    return float((rising * (rising + 1) // 2 + (lengths - rising) * rising).sum())
+    total = 0
+    for length in lengths:
+        rising = min(length, window or length)
+        total += rising * (rising + 1) // 2 + (length - rising) * rising
+    return total
 
 
 def generation(prompts: Lengths, completions: Lengths, source: Lengths | None = None) -> Load:
     """The last token of a completion is sampled and never fed back."""
-    return Load(prompts, int(completions.sum()), source, np.maximum(completions - 1, 0))
+    lengths = [prompt + max(completion - 1, 0) for prompt, completion in zip(prompts, completions, strict=True)]
+    return Load(lengths, sum(completions), source, prompts)
 
 
 def decoding_bytes(cost: Cost, load: Load, passes: int, bytes_per_value: int) -> float | None:

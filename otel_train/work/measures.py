@@ -4,6 +4,8 @@ The training thread only takes hold of the inputs. What it gets back is a `Measu
 counting when the export thread calls it.
 """
 
+import math
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -114,8 +116,9 @@ class Pass:
         bounds, ids = self._get("cu_seq_lens_q"), self._get("input_ids")
         if ids is not None and positions is not None:
             mask = tokens.packed_mask(ids, positions, self._get("labels"), self._model.pad)
+        lengths: Lengths
         if bounds is not None and positions is None:
-            lengths = np.diff(bounds.ravel()).astype(np.int64)
+            lengths = np.diff(bounds.ravel()).tolist()
         else:
             lengths = tokens.lengths(self._rows, self._columns, mask, positions)
         if self._model.has_source:
@@ -125,17 +128,17 @@ class Pass:
             return Load(tokens.lengths(self._rows, self._target_columns, real, None), source=lengths)
         if self._fused:
             return Load(lengths, self._labelled)
-        return Load(lengths, int(np.minimum(lengths, self._kept).sum()) if self._kept else None)
+        return Load(lengths, sum(min(length, self._kept) for length in lengths) if self._kept else None)
 
     def forward(self) -> Attributes:
         load = self._load
-        real, slots = int(load.lengths.sum()), self._rows * self._columns
+        real, slots = sum(load.lengths), self._rows * self._columns
         if load.source is not None:
-            real, slots = real + int(load.source.sum()), slots + self._rows * self._target_columns
+            real, slots = real + sum(load.source), slots + self._rows * self._target_columns
         counted = {
             names.REAL_TOKENS: real,
             names.PADDING_TOKENS: slots - real,
-            names.SEQUENCES: int(np.count_nonzero(load.lengths)),
+            names.SEQUENCES: sum(map(bool, load.lengths)),
             **_flops(self.cost, load, self.batch_ranks),
             **self._common,
         }
@@ -161,19 +164,19 @@ def generation(
     share: int = 1,
 ) -> Attributes:
     """`cache_bytes` is the size of one cached value, and None where bandwidth cannot be known."""
-    if not len(completions):
+    if not completions:
         return {}
     if has_source:
-        load = flops.generation(np.ones_like(prompts), completions, prompts)
+        load = flops.generation([1] * len(prompts), completions, prompts)
     else:
         load = flops.generation(prompts, completions)
-    longest = int(completions.max())
+    longest = max(completions)
     counted = {
-        names.INPUT_TOKENS: int(prompts.sum()),
-        names.OUTPUT_TOKENS: int(completions.sum()),
+        names.INPUT_TOKENS: sum(prompts),
+        names.OUTPUT_TOKENS: sum(completions),
         names.SEQUENCES: len(completions),
-        names.SHORTEST: int(completions.min()),
-        names.MEDIAN_LENGTH: float(np.median(completions)),
+        names.SHORTEST: min(completions),
+        names.MEDIAN_LENGTH: float(statistics.median(completions)),
         names.LONGEST: longest,
         names.TRUNCATED: truncated / len(completions),
         **_flops(cost, load, share),
@@ -193,19 +196,14 @@ def of_token_lists(
     share: int = 1,
 ) -> Measure:
     """For an engine that returns each prompt and completion as a list."""
-    lengths = np.array([(len(prompt), len(completion)) for prompt, completion in pairs], np.int64).reshape(-1, 2)
+    prompts, completions = [len(prompt) for prompt, _ in pairs], [len(completion) for _, completion in pairs]
     return lambda: (
-        extra
-        | generation(cost, lengths[:, 0], lengths[:, 1], truncated=truncated, cache_bytes=cache_bytes, share=share)
+        extra | generation(cost, prompts, completions, truncated=truncated, cache_bytes=cache_bytes, share=share)
     )
 
 
-def rewards(scores: Any) -> Attributes:
-    """From one function's scores, with NaN where it gave None."""
-    scores = np.asarray(scores, dtype=float)
-    given = scores[~np.isnan(scores)]
-    counted: Attributes = {names.REWARD_COUNT: scores.size, names.REWARD_NONE: scores.size - given.size}
-    if given.size:
-        with np.errstate(all="ignore"):
-            counted[names.REWARD_MEAN] = float(given.mean())
-    return counted
+def rewards(scores: Sequence[Any]) -> Attributes:
+    """From one function's scores. TRL turns None into NaN, so the two count alike."""
+    given = [float(score) for score in scores if score is not None and not math.isnan(score)]
+    counted: Attributes = {names.REWARD_COUNT: len(scores), names.REWARD_NONE: len(scores) - len(given)}
+    return counted | ({names.REWARD_MEAN: sum(given) / len(given)} if given else {})

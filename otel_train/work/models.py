@@ -44,9 +44,6 @@ class Model:
         self.is_shell = not self.is_pretrained and inside > 0.99 * self.parameters
         self.tensor_ranks = max(map(_tensor_ranks, model.parameters()), default=1)
 
-    def _weights(self) -> list[Any]:
-        return [weight for slot in self._slots for weight in slot.values() if weight is not None]
-
     @property
     def weight(self) -> Any:
         """One that stands for them all, or None."""
@@ -54,7 +51,7 @@ class Model:
 
     @property
     def trainable(self) -> bool:
-        return any(weight.requires_grad for weight in self._weights())
+        return any(w is not None and w.requires_grad for slot in self._slots for w in slot.values())
 
     @property
     def is_reference(self) -> bool:
@@ -66,7 +63,7 @@ class Model:
         """The cost as the model is set up now, or the reason that there is none."""
         layer = self._adapter()
         adapters = layer is not None and (layer.disable_adapters, layer.merged, *layer.active_adapters)
-        key = adapters, bytes([weight.requires_grad for weight in self._weights()])
+        key = adapters, bytes([w.requires_grad for slot in self._slots for w in slot.values() if w is not None])
         if key not in self._costs:
             if len(self._costs) > 16:
                 self._costs.clear()
@@ -106,6 +103,7 @@ _known: WeakKeyDictionary[Any, Model] = WeakKeyDictionary()
 
 def model_of(module: Any) -> Model:
     module = unwrap(module)
-    if module not in _known:
-        _known[module] = Model(module)
-    return _known[module]
+    model = _known.get(module)
+    if model is None:
+        model = _known[module] = Model(module)
+    return model

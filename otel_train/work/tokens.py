@@ -16,13 +16,12 @@ IGNORED_LABEL = -100
 def lengths(rows: int, columns: int, mask: Array | None, positions: Array | None) -> Lengths:
     """Padding is read from the mask and never from token ids, since pad may equal the end token."""
     if positions is None:
-        found = np.full(rows, columns) if mask is None else np.count_nonzero(mask[:, -columns:], axis=1)
-        return np.asarray(found, dtype=np.int64)
+        return [columns] * rows if mask is None else [int(np.count_nonzero(row)) for row in mask[:, -columns:]]
     positions = np.broadcast_to(positions, (rows, columns))
     real = np.ones((rows, columns), bool) if mask is None else mask[:, -columns:] != 0
     starts = real.copy()
     starts[:, 1:] &= (np.diff(positions) != 1) | ~real[:, :-1]
-    return np.bincount(np.cumsum(starts[real]))[1:].astype(np.int64)
+    return list(map(int, np.bincount(np.cumsum(starts[real]))[1:]))
 
 
 def packed_mask(ids: Array, positions: Array, labels: Array | None, pad: int | None) -> Array:
@@ -46,11 +45,14 @@ def labelled(labels: Array, *, shift: bool) -> int:
 
 def completion_lengths(tokens: Array, end_tokens: Collection[int], pad: int | None) -> tuple[Lengths, int]:
     """Each runs through its first end token. Also gives how many were cut off at the limit instead."""
-    is_end = np.isin(tokens, list(end_tokens))
-    ended = is_end.any(axis=1)
-    # A stop string or criterion ends a row with no end token, and padding follows.
-    unpadded = tokens.shape[1] - np.cumprod(tokens[:, ::-1] == pad, axis=1).sum(axis=1)
-    if not ended.any() and unpadded.max(initial=0) < tokens.shape[1]:
-        unpadded = np.full(len(tokens), tokens.shape[1])
-    found = np.where(ended, is_end.argmax(axis=1) + 1, unpadded)
-    return found.astype(np.int64), int(np.count_nonzero(~ended & (found == tokens.shape[1])))
+    width, found, truncated = tokens.shape[1], [], 0
+    for row in tokens.tolist():
+        length = min((row.index(end) + 1 for end in end_tokens if end in row), default=None)
+        if length is None:
+            # A stop string or criterion ends a row with no end token, and padding follows.
+            length = width
+            while length and row[length - 1] == pad and len(tokens) > 1:
+                length -= 1
+            truncated += length == width
+        found.append(length)
+    return found, truncated
