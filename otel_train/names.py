@@ -13,6 +13,7 @@ GENERATE = "generate"
 TOOL = "tool"
 LOGPROBS = "logprobs"
 REWARD = "reward"
+ADVANTAGES = "advantages"
 FORWARD = "forward"
 BACKWARD = "backward"
 CLIP = "clip"
@@ -28,8 +29,8 @@ WAIT = "wait"
 
 # In the order in which they occur in a step. Any other phase is a user's own.
 PHASES = (
-    *(DATA, WAKE, WEIGHT_SYNC, GENERATE, TOOL, SLEEP, LOGPROBS, REWARD, FORWARD, BACKWARD, CLIP, OPTIMIZER),
-    *(LOG, EVAL, CHECKPOINT, COMPILE, GC, WAIT),
+    *(DATA, WAKE, WEIGHT_SYNC, GENERATE, TOOL, SLEEP, LOGPROBS, REWARD, ADVANTAGES),
+    *(FORWARD, BACKWARD, CLIP, OPTIMIZER, LOG, EVAL, CHECKPOINT, COMPILE, GC, WAIT),
 )
 # No span has this phase: it stands for the part of a step that none covers.
 UNEXPLAINED = "unexplained"

@@ -6,6 +6,8 @@ import pytest
 from tests.support import spans
 from tests.support.processes import report, run
 
+pytestmark = pytest.mark.slow
+
 JOB = [sys.executable, "-m", "tests.jobs.compiled"]
 
 
@@ -15,13 +17,13 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def untraced(folder):
-    return json.loads(run([*JOB, "plain"], folder).stdout)
+def traced(folder):
+    return json.loads(run([*JOB, "traced"], folder, OTEL_TRAIN=1).stdout)
 
 
 @pytest.fixture(scope="module")
-def traced(folder):
-    return json.loads(run([*JOB, "traced"], folder, OTEL_TRAIN=1).stdout)
+def untraced(folder):
+    return json.loads(run([*JOB, "plain"], folder).stdout)
 
 
 def test_tracing_adds_no_graph_break_and_no_recompile(untraced, traced):
@@ -30,7 +32,6 @@ def test_tracing_adds_no_graph_break_and_no_recompile(untraced, traced):
     assert [len(untraced[name][0]) for name in ("full_graph", "padding_free", "recompiles")] == [1, 1, 2]
 
 
-@pytest.mark.slow
 def test_nor_does_it_when_switched_on_after_dynamo_was_imported(untraced, tmp_path):
     assert json.loads(run([*JOB, "traced"], tmp_path).stdout) == untraced
 

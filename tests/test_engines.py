@@ -72,8 +72,8 @@ def test_vllm_alone(tmp_path):
 
 
 def check_grpo(folder, steps):
-    assert [step.outline[:8] for step in steps] == [
-        ["data", "weight_sync", "generate vllm", "reward seen_lengths", *UPDATE]
+    assert [step.outline[:9] for step in steps] == [
+        ["data", "weight_sync", "generate vllm", "reward seen_lengths", "advantages", *UPDATE]
     ] * 2
     seen = list(map(int, (folder / "seen.jsonl").read_text().split()))
     assert [step.one("generate vllm")["gen_ai.usage.output_tokens"] for step in steps] == seen
@@ -136,7 +136,8 @@ def test_async_grpos_child_process_is_linked_to_the_run(tmp_path, server):
     steps, worker = found.steps(), found.one("rollout_worker")
     assert len(steps) == 3
     assert steps[1].outline == ["data", *UPDATE, "weight_sync", "log"]
-    generate, reward = found.named("generate vllm")[0], found.named("reward length")[0]
+    assert max(sum(child.seconds for child in step.children) / step.seconds for step in steps) >= 0.95
+    generate, reward = found.named("generate vllm")[0], found.named("reward unhurried")[0]
     for span in (generate, reward):
         assert span.resource["process.pid"] != worker.resource["process.pid"]
         assert span.resource["train.run.id"] == worker.resource["train.run.id"]

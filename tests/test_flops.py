@@ -105,6 +105,14 @@ def test_generation_flops_are_torchs(traced, name):
     assert generate["train.flops"] == pytest.approx(oracle.generation(model, SEQUENCES, [5] * 3), rel=0.002)
 
 
+def test_a_row_ends_at_a_stopping_criterion_and_a_sampled_pad_is_a_token(traced):
+    model, prompts = tiny.model(), torch.tensor([[2, 3], [4, 5]])
+    only = lambda token: {"prefix_allowed_tokens_fn": lambda *_: [token], "max_new_tokens": 6}  # noqa: E731
+    model.generate(prompts, **only(0))
+    model.generate(prompts, **only(7), stopping_criteria=[lambda ids, scores: torch.tensor([ids.shape[1] >= 4, False])])
+    assert [found["gen_ai.usage.output_tokens"] for found in traced()] == [6 + 6, 2 + 6]
+
+
 def frozen(*trainable):
     def change(model):
         for name, weight in model.named_parameters():

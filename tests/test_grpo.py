@@ -27,7 +27,7 @@ def test_a_step_has_every_phase_in_order_and_steps_tile_the_clock(traced, tmp_pa
     ).train()
     spans = traced()
     first, second, third = spans.steps()
-    rollout = ["generate transformers", "logprobs old", "logprobs reference", "reward length"]
+    rollout = ["generate transformers", "logprobs old", "logprobs reference", "reward length", "advantages"]
     update = ["forward", "backward", "clip", "optimizer AdamW", "log"]
     assert first.outline == ["data", *rollout, *update]
     assert second.outline == ["data", *update, "eval", "checkpoint"]
@@ -85,18 +85,12 @@ def test_each_kind_of_reward_gets_a_span_by_name_with_its_scores(traced, tmp_pat
     def compute_loss(completions, **_):  # One of TRL's own labels.
         return [0.5] * 4
 
+    partial, grader = functools.partial(scaled, factor=2), Grader()
+    if not hasattr(trl.trainer.utils, "get_callable_name"):  # Older versions take only what has a name.
+        partial.__name__, grader.__name__ = "scaled", "Grader"
     scorer = tiny.model(head=AutoModelForSequenceClassification, num_labels=1)
     scorer.config._name_or_path = "org/scorer"
-    rewards = [
-        slow,
-        functools.partial(scaled, factor=2),
-        lambda **_: [5] * 4,
-        lambda **_: [6] * 4,
-        Grader(),
-        slower,
-        compute_loss,
-        scorer,
-    ]
+    rewards = [slow, partial, lambda **_: [5] * 4, lambda **_: [6] * 4, grader, slower, compute_loss, scorer]
     trainer = tiny.grpo(
         tmp_path, rewards, max_steps=1, trainer={"reward_processing_classes": [None] * 7 + [tiny.tokenizer()]}
     )
@@ -160,6 +154,19 @@ def test_a_subclass_keeps_its_spans_and_its_own_profiling_blocks_become_spans(tr
     assert step.one("my.penalty").seconds >= 0.02
     assert step.one("reward length")["train.reward.count"] == 4
     assert "\n  my.penalty " in cli("report", traced.folder)
+
+
+def test_a_subclass_may_run_a_model_after_the_rewards(traced, tmp_path):
+    class Mine(trl.GRPOTrainer):
+        def _generate_and_score_completions(self, inputs):
+            batch = super()._generate_and_score_completions(inputs)
+            self._get_per_token_logps_and_entropies(self.model, batch["prompt_ids"], batch["prompt_mask"], 1)
+            return batch
+
+    tiny.grpo(tmp_path, kind=Mine, max_steps=1).train()
+    step = traced().one("rank 0")
+    assert step.one("advantages").one("logprobs old")["train.flops"] > 0
+    assert step.one("forward").parent is step
 
 
 def test_a_custom_rollout_is_the_generate_span(traced, tmp_path):

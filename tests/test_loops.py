@@ -2,6 +2,7 @@
 
 import gc
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -175,6 +176,38 @@ def test_a_gc_pause_is_a_span_and_a_finding(traced):
     assert report(traced.folder)["findings"][0]["kind"] == "gc"
 
 
+def test_recomputation_on_autograds_own_thread_is_no_forward(traced):
+    """On an accelerator, backward runs on another thread."""
+    model, optimizer = learner()
+    with ThreadPoolExecutor(1) as autograd:
+        for _ in range(2):
+            output = model(torch.ones(4))
+            output.register_hook(lambda gradient: autograd.submit(model[0], torch.ones(4)).result() is None or None)
+            output.sum().backward()
+            optimizer.step()
+    found = traced()
+    assert [step.outline for step in found.steps()] == [PLAIN] * 2
+    assert len(found.named("forward")) == 2
+
+
+def test_a_span_inside_compiled_code_does_nothing_and_keeps_one_graph(traced):
+    graphs = []
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    def loss(x):
+        with otel_train.span("inside") as span:
+            span.set_attribute("x", x.sum())
+            return model(x).sum()
+
+    model, optimizer = learner()
+    for _ in range(3):
+        with otel_train.step():
+            loss(torch.ones(4)).backward()
+            optimizer.step()
+    assert len(graphs) == 1
+    assert outlines(traced) == [["compile loss", *PLAIN[1:]], PLAIN[1:], PLAIN[1:]]
+
+
 def test_accelerate(traced):
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
     model, optimizer, data = accelerator.prepare(*learner(), loader(4))
@@ -237,6 +270,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_forked_and_spawned_workers_work_and_leave_no_files(tmp_path):
     (tmp_path / "train.py").write_text(WORKERS)
     python("import runpy; runpy.run_path('train.py', run_name='__main__')", tmp_path, OTEL_TRAIN=1)

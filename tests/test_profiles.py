@@ -12,6 +12,7 @@ def events(step):
     return json.loads(Path(step["train.profile.path"]).read_text())["traceEvents"]
 
 
+@pytest.mark.slow
 def test_profiles_of_a_two_rank_run_by_the_setting_and_by_the_command(tmp_path):
     folder = tmp_path / "otel-train-runs"
     command = [*launcher(2), "-m", "tests.jobs.ddp", "steps=40", "pace=0.1"]

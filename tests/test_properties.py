@@ -72,9 +72,7 @@ trees = st.recursive(
 )
 
 
-@seeded
-@given(trees)
-def test_spans_nest_as_the_program_did_whatever_it_raised(tree):
+def test_spans_nest_as_the_program_did_whatever_it_raised(traced):
     def perform(nodes):
         for name, fails, below in nodes:
             try:
@@ -90,12 +88,16 @@ def test_spans_nest_as_the_program_did_whatever_it_raised(tree):
         assert all(parent.start <= child.start <= child.end <= parent.end for child in children)
         return [(child.name, child.failed, recorded(child)) for child in children]
 
-    with tempfile.TemporaryDirectory() as folder:
-        otel_train.instrument(dir=folder)
+    @seeded
+    @given(trees)
+    def take_a_step(tree):
+        programs.append(tree)
         with otel_train.step():
             perform(tree)
-        otel_train.uninstrument()
-        assert recorded(spans.read(folder).one("rank 0")) == tree
+
+    programs = []
+    take_a_step()
+    assert list(map(recorded, traced().steps())) == programs
 
 
 @seeded

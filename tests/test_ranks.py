@@ -57,10 +57,16 @@ def train(folder, ranks, plan):
     return {scenario["name"]: report(folder / "otel-train-runs" / scenario["name"]) for scenario in plan}
 
 
-@pytest.mark.parametrize(
-    ("ranks", "trainer"),
-    [(2, "grpo"), *(pytest.param(*case, marks=pytest.mark.slow) for case in ((2, "sft"), (3, "grpo"), (3, "sft")))],
-)
+def test_a_slow_reward_on_one_rank(tmp_path):
+    (result,) = train(tmp_path, 2, [{"name": "job", "phase": "reward", "fault": DELAY}]).values()
+    assert faults(result) == [("straggler", 1, "reward", "judge")]
+    assert result["findings"][0]["seconds"] == pytest.approx(DELAY, rel=0.2)
+    assert len(shared_traces(tmp_path)) == 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trainer", ["grpo", "sft"])
+@pytest.mark.parametrize("ranks", [2, 3])
 def test_a_delay_planted_in_each_phase_names_that_rank_and_phase_alone(tmp_path, ranks, trainer):
     plan = list(scenarios(ranks, trainer))
     results = train(tmp_path, ranks, plan)
@@ -101,16 +107,15 @@ def shared_traces(folder, ranks=2):
 
 
 @pytest.mark.parametrize(
-    "options",
-    [["no_sync=1"], ["checkpoint=reentrant"], pytest.param(["checkpoint=plain"], marks=pytest.mark.slow)],
-    ids=str,
+    "option",
+    ["checkpoint=reentrant", *(pytest.param(o, marks=pytest.mark.slow) for o in ("no_sync=1", "checkpoint=plain"))],
 )
-def test_ddps_wait_inside_backward_is_not_work(tmp_path, options):
-    result = run([*launcher(2), *DDP, "backward=0.15", "burst=300", *options], tmp_path, OTEL_TRAIN=1)
+def test_ddps_wait_inside_backward_is_not_work(tmp_path, option):
+    result = run([*launcher(2), *DDP, "backward=0.15", "burst=300", option], tmp_path, OTEL_TRAIN=1)
     assert result.stderr.count("otel-train: tracing run") == 1
     healthy = shared_traces(tmp_path)[3].one("rank 0")
     waits = [wait.seconds for wait in healthy.find("wait gradients")]
-    assert sum(waits) == pytest.approx(0.3 if "no_sync=1" in options else 0.15, abs=0.07)
+    assert sum(waits) == pytest.approx(0.3 if option == "no_sync=1" else 0.15, abs=0.07)
     assert {wait.parent.name for wait in healthy.find("wait gradients")} == {"backward"}
     assert healthy.find("forward")[0].outline == ["wait buffers"]
     assert len(healthy.find("wait all_reduce")) <= 7
@@ -118,6 +123,7 @@ def test_ddps_wait_inside_backward_is_not_work(tmp_path, options):
     assert faults(report(tmp_path / "otel-train-runs")) == [("straggler", 1, "backward", None)]
 
 
+@pytest.mark.slow
 def test_clocks_five_seconds_apart_change_no_finding(tmp_path):
     run([*launcher(2), *DDP, "optimizer=0.2", "skew=5", "later=1"], tmp_path)
     root = shared_traces(tmp_path)[2]
@@ -148,6 +154,7 @@ def test_sruns_variables_and_a_folder_on_each_node(tmp_path):
     assert faults(report(tmp_path / "a", tmp_path / "b")) == [("straggler", 1, "forward", None)]
 
 
+@pytest.mark.slow
 def test_if_only_some_ranks_are_traced_nothing_blocks(tmp_path):
     by_srun(tmp_path, [{}, {"OTEL_TRAIN": 1}])
     result = report(tmp_path / "otel-train-runs")

@@ -145,6 +145,19 @@ def test_a_million_spans_in_one_step(train, endpoint):
     assert max(endpoint.sizes) < 4 * 2**20
 
 
+def test_a_step_that_lost_a_forward_span_has_no_total_rather_than_a_low_one(traced, warnings):
+    for outer in ("eval", "accumulate"):
+        with otel_train.step():
+            with otel_train.span("forward", attributes={"train.tokens.real": 1}):
+                pass
+            with otel_train.span(outer):
+                for _ in range(3000):
+                    with otel_train.span("forward", attributes={"train.tokens.real": 1}):
+                        pass
+    assert [step.attributes.get("train.tokens.real") for step in traced().steps()] == [1, None]
+    assert len(warnings()) == 1
+
+
 def test_a_huge_attribute_is_cut_and_says_by_how_much(traced, warnings):
     with otel_train.span("big", attributes={"text": "x" * 10**7}):
         pass

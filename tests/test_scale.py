@@ -33,6 +33,12 @@ def test_the_sampler_picks_the_same_steps_on_every_rank(endpoint, monkeypatch):
     assert 15 < len(ordinary[0]) < 45
 
 
+def test_switching_on_again_in_one_launch_reuses_no_trace_id(endpoint, monkeypatch):
+    for rank in (0, 0, 1, 1):
+        play(monkeypatch, rank, 2, 1)
+    assert [sorted(root.outline) for root in endpoint.spans.named("step")] == [["rank 0", "rank 1"]] * 2
+
+
 def test_in_a_large_job_a_rank_sends_detail_only_when_it_is_unusual(endpoint, monkeypatch):
     play(monkeypatch, 700, 1024, 8, lambda number: time.sleep(0.4 if number == 6 else 0.01))
     steps = endpoint.spans.steps(700)

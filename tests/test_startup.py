@@ -73,7 +73,7 @@ def test_a_library_that_imports_torch_itself_is_patched_once_it_is_whole(tmp_pat
     code = f"{first}\nimport pathlib\nfrom tests.support import tiny\ntiny.grpo(pathlib.Path()).train()"
     python(code, tmp_path, OTEL_TRAIN=1)
     assert spans.read(tmp_path / "otel-train-runs").steps()[0].outline == [
-        *("data", "generate transformers", "reward length"),
+        *("data", "generate transformers", "reward length", "advantages"),
         *("forward", "backward", "clip", "optimizer AdamW"),
     ]
 

@@ -21,7 +21,7 @@ def grpo(fault, phase="reward"):
     ("job", "where"),
     [
         pytest.param([*DDP, "forward=hang"], ("forward", None), id="ddp"),
-        pytest.param([*DDP, "optimizer=hold_gil"], ("optimizer", "SGD"), id="ddp, holding the GIL"),
+        pytest.param([*DDP, "optimizer=hold_gil"], ("optimizer", "SGD"), id="ddp, holding the GIL", marks=slow),
         pytest.param(grpo("hang", "async reward"), ("reward", "remote"), id="grpo", marks=slow),
         pytest.param(grpo("hold_gil"), ("reward", "judge"), id="grpo, holding the GIL", marks=slow),
     ],
@@ -46,6 +46,7 @@ def test_a_hang_is_logged_once_exported_and_reported_while_the_job_is_stuck(tmp_
         assert faults(report(tmp_path / "collector.jsonl"))[:1] == expected
 
 
+@pytest.mark.slow
 def test_a_job_that_moves_on_had_a_slow_step(tmp_path):
     result = run([*launcher(2), *DDP, "forward=3"], tmp_path, OTEL_TRAIN=1, OTEL_TRAIN_HANG_SECONDS=1)
     assert "possible hang" in result.stderr

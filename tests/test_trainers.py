@@ -9,6 +9,7 @@ import trl
 from datasets import Dataset
 
 from tests.support import oracle, tiny
+from tests.support.processes import report
 
 UPDATE = ["forward", "backward", "clip", "optimizer AdamW", "log"]
 WIDE = {"hidden_size": 256, "intermediate_size": 1024}
@@ -43,8 +44,8 @@ def make(name, folder):
 @pytest.mark.parametrize(
     ("name", "rollout", "in_forward"),
     [
-        ("GRPO", ["generate transformers", "logprobs reference", "reward length"], set()),
-        ("RLOO", ["generate transformers", "logprobs old", "logprobs reference", "reward length"], set()),
+        ("GRPO", ["generate transformers", "logprobs reference", "reward length", "advantages"], set()),
+        ("RLOO", ["generate transformers", "logprobs old", "logprobs reference", "reward length", "advantages"], set()),
         ("SFT", [], set()),
         ("DPO", [], {"logprobs reference"}),
         ("KTO", [], {"logprobs", "logprobs reference"}),
@@ -90,6 +91,16 @@ def test_sft_counts_the_datas_own_tokens_packed_or_not(traced, tmp_path, packing
     ).train()
     words_and_ends = sum(len(row["text"].split()) + 1 for row in data)
     assert sum(step["train.tokens.real"] for step in traced().steps()) == words_and_ends
+
+
+@pytest.mark.parametrize(("size", "tokens", "has_flops"), [("get_tp_size", 0.5, True), ("get_cp_size", 1, False)])
+def test_ranks_that_share_a_batch_count_it_once(traced, tmp_path, size, tokens, has_flops):
+    """Neither kind runs under Trainer on a CPU, so the trainer only says so. A context rank sees just its part."""
+    kind = type("Parallel", (trl.SFTTrainer,), {size: lambda self: 2})
+    tiny.sft(tmp_path, kind=kind, trainer={"train_dataset": tiny.texts(length=7)}).train()
+    assert ("train.flops" in traced().steps()[1]) == has_flops
+    (forward,) = (row for row in report(traced.folder)["phases"] if row["phase"] == "forward")
+    assert forward["tokens"] == 4 * 8 * tokens
 
 
 def test_each_tool_call_is_a_span_by_name(traced, tmp_path):

@@ -14,7 +14,6 @@ import orjson
 from otel_train.record import layout
 from otel_train.record.spans import Batch, decode
 
-_SUFFIXES = (".jsonl", ".json", ".jsonl.gz", ".json.gz")
 _OTHER_SIGNALS = {"resourceMetrics", "resourceLogs"}
 
 
@@ -79,7 +78,9 @@ def find(paths: Sequence[Path], run_id: str | None = None) -> Files:
 
 
 def _span_files(folder: Path) -> list[Path]:
-    return sorted(p for p in folder.iterdir() if p.name.endswith(_SUFFIXES) and p.name != layout.MANIFEST)
+    """In one of our own folders, a .json file is somebody else's, such as a saved report."""
+    suffixes = (".jsonl",) if (folder / layout.MANIFEST).exists() else (".jsonl", ".json")
+    return sorted(path for path in folder.iterdir() if path.name.removesuffix(".gz").endswith(suffixes))
 
 
 def _run_folder(path: Path, run_id: str | None) -> Path:

@@ -14,7 +14,7 @@ from otel_train.analysis.stragglers import stragglers
 from otel_train.analysis.waste import slow_steps, waste
 from otel_train.record.breakdown import Part
 
-_SCORING = (names.LOGPROBS, names.REWARD)
+_SCORING = (names.LOGPROBS, names.REWARD, names.ADVANTAGES)
 _TRAINING = (names.FORWARD, names.BACKWARD, names.CLIP, names.OPTIMIZER)
 
 

@@ -25,6 +25,7 @@ _COLOURS = {
     names.TOOL: "#c2588f",
     names.LOGPROBS: "#8a63bf",
     names.REWARD: "#e07b1a",
+    names.ADVANTAGES: "#e8b27a",
     names.FORWARD: "#3c9d5b",
     names.BACKWARD: "#1f6f50",
     names.CLIP: "#9cb83c",

@@ -13,8 +13,7 @@ from otel_train.settings import Settings
 class Device:
     """Only the training thread may call these methods: a query from another one breaks graph capture."""
 
-    def __init__(self, spec: str, chosen: Settings) -> None:
-        self.spec = spec
+    def __init__(self, spec: str, chosen: Settings, name: str | None = None) -> None:
         self.type, _, index = spec.partition(":")
         self.name = self.type
         self.module = module = backends.module_of(self.type)
@@ -25,7 +24,7 @@ class Device:
         self._capturing = getattr(module, "is_current_stream_capturing", bool)
         units = None
         with contained("Asking the device its name"):
-            self.name = backends.name_of(self.type, module, self._index)
+            self.name = (module is None and name) or backends.name_of(self.type, module, self._index)
             units = backends.compute_units(module, self._index)
         self.peaks = peaks.Peaks(self.name, units, chosen)
         self.timing = timing = backends.safest_timing(self.type, module, chosen.timing)
@@ -33,6 +32,12 @@ class Device:
             self.clock = EventClock(module.Event, None)
         elif timing == "sync":
             self.clock = SyncClock(self._synchronize)
+
+    def serves(self, spec: str) -> bool:
+        """False too if the program has initialised the backend since this was made."""
+        kind, _, index = spec.partition(":")
+        same = kind == self.type and (not index or self._index in (None, int(index)))
+        return same and (self.module is not None or backends.module_of(kind) is None)
 
     def follow_stream(self) -> None:
         """Take the current stream for the compute stream."""

@@ -54,7 +54,7 @@ class Pipeline:
         self._sender = Sender.from_environment(traces=provider is None, folder=folder)
         self._metrics = Metrics(resource) if self._sender and self._sender.takes_metrics else None
         self._beacon = beacon
-        self.chores: list[Callable[[], None]] = [self._account]
+        self.chores: list[Callable[[], object]] = [self._count_losses]
         self.watchdog = None
         if beacon:
             self.watchdog = Watchdog(beacon, settings.hang_seconds, self._local, resource, self._deliver)
@@ -135,7 +135,7 @@ class Pipeline:
                         chore()
             if self._metrics and self._sender and (flushes or self._metrics.due()):
                 with contained("Collecting metrics"):
-                    self._sender.send_metrics(self._metrics.collect())
+                    self._send_metrics(self._metrics, self._sender)
             if self._stopping and flushes:
                 break
             for done in flushes:
@@ -225,7 +225,6 @@ class Pipeline:
             self._beacon.words[UNSENT] = lost["export"]
         return lost
 
-    def _account(self) -> None:
-        lost = self._count_losses()
-        if self._metrics:
-            self._metrics.account(lost, self._cost(), self._beacon.state() if self._beacon else None)
+    def _send_metrics(self, metrics: Metrics, sender: Sender) -> None:
+        metrics.account(self._count_losses(), self._cost(), self._beacon.state() if self._beacon else None)
+        sender.send_metrics(metrics.collect())

@@ -6,6 +6,7 @@ from collections import deque
 from statistics import median
 
 from opentelemetry.context import Context
+from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.sampling import Decision
 
@@ -33,7 +34,7 @@ class Selection:
     def __init__(self, rank: int, world_size: int) -> None:
         self._rank, self._world_size = rank, world_size
         # A sampler decides by the trace id, which all ranks share.
-        self._sampler = TracerProvider(shutdown_on_exit=False).sampler
+        self._sampler = TracerProvider(resource=Resource.get_empty(), shutdown_on_exit=False).sampler
         self._step, self._own = _Usual(), _Usual()
 
     def samples(self, trace_id: int) -> bool:

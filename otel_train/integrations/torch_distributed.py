@@ -29,7 +29,7 @@ _COLLECTIVES = {
 
 def _blocked_span(recorder: Recorder) -> Span | None:
     """The span that a wait here would interrupt. None if there is nobody to wait for, or it is waiting already."""
-    if not recorder.on_training_thread() or recorder.run.identity is None or recorder.run.identity.world_size == 1:
+    if recorder.run.world_size == 1 or not recorder.on_training_thread():
         return None
     span = recorder.current()
     return None if span is None or span.phase == names.WAIT else span
@@ -71,8 +71,7 @@ def gradient_waits(recorder: Recorder, call: Call) -> Iterator[None]:
     given = call.get(0, "tensors")
     root = given if torch.is_tensor(given) else next(iter(given), None) if isinstance(given, list | tuple) else None
     node, parent = getattr(root, "grad_fn", None), recorder.backward
-    identity = recorder.run.identity
-    if node is None or parent is None or identity is None or identity.world_size == 1:
+    if node is None or parent is None:
         yield
         return
     wait = Span(names.WAIT, "gradients")
@@ -87,7 +86,7 @@ def gradient_waits(recorder: Recorder, call: Call) -> Iterator[None]:
     def started(gradients: Any) -> None:
         if not torch.compiler.is_dynamo_compiling():
             recorder.autograd_thread = get_ident()
-            if recorder.syncs_gradients:
+            if recorder.syncs_gradients and recorder.run.world_size > 1:
                 torch.autograd.Variable._execution_engine.queue_callback(work_ended)
 
     handle = node.register_prehook(started)

@@ -19,12 +19,13 @@ from otel_train.recording.eager import never_compiled, pass_through
 from otel_train.recording.recorder import Recorder
 from otel_train.recording.span import Span
 from otel_train.work.measures import Pass
-from otel_train.work.models import Model, model_of, unwrap
+from otel_train.work.models import SPREAD, Model, model_of, unwrap
 
 HOOKS: list[Hook] = []
 
 # Spans that take the model calls inside them for their own work.
 _MEASURED = (names.FORWARD, names.LOGPROBS, names.REWARD)
+_OBSERVED = (None, names.EVAL, names.ADVANTAGES, *_MEASURED)
 
 
 class _Thread(threading.local):
@@ -87,7 +88,9 @@ def is_evaluating(module: Any = None) -> bool:
 def model_call(recorder: Recorder, call: Call) -> Around:
     outer = recorder.enclosing()
     phase = outer.phase if outer else None
-    if not recorder.in_training() or phase not in (None, names.EVAL, *_MEASURED) or torch.compiler.is_compiling():
+    # Checkpointing recomputes on autograd's thread, and DataParallel runs its replicas on threads of their own.
+    repeated = recorder.backward is not None or "_is_replica" in vars(call.instance)
+    if repeated or not recorder.in_training() or phase not in _OBSERVED or torch.compiler.is_compiling():
         with unobserved():
             yield
         return
@@ -99,7 +102,8 @@ def model_call(recorder: Recorder, call: Call) -> Around:
 
     learns = torch.is_grad_enabled() and model.trainable
     if learns and recorder.on_training_thread():
-        recorder.model_device = str(model.weight.device)
+        if not recorder.steps.trainers:  # A trainer knows better, as when the weights are offloaded.
+            recorder.model_device = str(model.weight.device)
         if outer is None:
             _Trained.model, _Trained.mode = ref(module), module.training
     with _span_for(outer, module, model, learns) as span:
@@ -115,6 +119,8 @@ def model_call(recorder: Recorder, call: Call) -> Around:
         with unobserved():
             output = yield
         if work is not None:
+            if isinstance(call.instance, torch.nn.DataParallel) and len(call.instance.device_ids) > 1:
+                work.cost = SPREAD
             account(recorder, span, work, output)
 
 
@@ -123,7 +129,7 @@ def _span_for(outer: Span | None, module: Any, model: Model, learns: bool) -> An
         span = Span(names.FORWARD, attributes={names.EVALUATION: True})
         span.starts_step = False
         return span
-    if outer is None or outer.phase == names.EVAL:
+    if outer is None or outer.phase not in _MEASURED:
         return Span(names.FORWARD)
     if outer.phase == names.FORWARD and not learns and outer.learns:
         # A preference trainer scores its reference inside the loss. Those are not tokens trained on.
@@ -134,6 +140,8 @@ def _span_for(outer: Span | None, module: Any, model: Model, learns: bool) -> An
 def account(recorder: Recorder, span: Span, work: Pass, output: Any) -> None:
     """Book the pass to `span`, and its backward pass to whichever backward span reaches the output."""
     work.batch_ranks = max(work.batch_ranks, recorder.batch_ranks)
+    if recorder.splits_sequences:
+        work.cost = "each sequence is split across ranks"
     span.measure(work.forward)
     if not torch.is_grad_enabled():
         return

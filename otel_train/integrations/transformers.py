@@ -19,6 +19,7 @@ def _meet(recorder: Recorder, trainer: Any) -> None:
     patching.patch_overrides(type(trainer), [*_METHODS, *trl.methods_of(trainer)])
     recorder.model_device = str(trainer.args.device)
     recorder.batch_ranks = getattr(trainer, "get_tp_size", lambda: 1)()
+    recorder.splits_sequences = any(getattr(trainer, name, lambda: 1)() > 1 for name in ("get_cp_size", "get_sp_size"))
 
 
 def train(recorder: Recorder, call: Call) -> Around:
@@ -98,7 +99,8 @@ def _measure_generation(call: Call, output: Any, read: measures.Read) -> measure
     rows, columns = prompt.shape[:2]
     skipped = 1 if model.has_source else 0 if ids is None else columns
     late_tokens = read(sequences[:, skipped:])
-    mask, pad = given.get("attention_mask"), option("pad_token_id")
+    mask = given.get("attention_mask")
+    pad = option("pad_token_id") if option("stop_strings") or call.get(4, "stopping_criteria") else None
     late_mask = read(mask) if mask is not None else None
     ends = option("eos_token_id")
     late_ends = read(ends) if torch.is_tensor(ends) else None

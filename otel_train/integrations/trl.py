@@ -56,18 +56,34 @@ class _Scoring:
 
 
 _scoring: ContextVar[_Scoring | None] = ContextVar("otel_train.scoring", default=None)
+_preparing: ContextVar[ExitStack | None] = ContextVar("otel_train.preparing", default=None)
 _profiled: dict[int, Span] = {}
+
+
+def prepare_inputs(recorder: Recorder, call: Call) -> Around:
+    """What follows the rewards in here, advantages and the shuffling of the batch, has no method of its own."""
+    if _preparing.get() is None:
+        with ExitStack() as rest:
+            token = _preparing.set(rest)
+            try:
+                yield
+            finally:
+                _preparing.reset(token)
 
 
 def calculate_rewards(recorder: Recorder, call: Call) -> Around:
     if _scoring.get() is not None:
         return
+    if (rest := _preparing.get()) is not None:
+        rest.close()  # A subclass may score more than once.
     scoring = _Scoring(call.instance)
     token = _scoring.set(scoring)
     try:
         gathered = yield
     finally:
         _scoring.reset(token)
+    if (rest := _preparing.get()) is not None:
+        rest.enter_context(Span(names.ADVANTAGES))
     # All ranks' rows, in order, with a column for each function and NaN for None.
     rows, rank = len(call.get(2, "prompts")), call.instance.accelerator.process_index
     spans = [(column, span) for column, span in scoring.spans.items() if span.trace is not None]
@@ -152,14 +168,14 @@ def hidden_states(recorder: Recorder, call: Call) -> Around:
             account(recorder, span, measures.Pass(model, ids.shape, inputs, span.trace.read), output)
 
 
+_ONLINE: list[tuple[str, HookFunction]] = [
+    ("_prepare_inputs", prepare_inputs),
+    ("_calculate_rewards", calculate_rewards),
+    ("_get_per_token_logps_and_entropies", logprobs),
+]
 _METHODS: dict[str, list[tuple[str, HookFunction]]] = {
-    "GRPOTrainer": [
-        ("_calculate_rewards", calculate_rewards),
-        ("_get_per_token_logps_and_entropies", logprobs),
-        ("_generate", rollout),
-        ("_tool_call_loop", tool_calls),
-    ],
-    "RLOOTrainer": [("_calculate_rewards", calculate_rewards), ("_get_per_token_logps_and_entropies", logprobs)],
+    "GRPOTrainer": [*_ONLINE, ("_generate", rollout), ("_tool_call_loop", tool_calls)],
+    "RLOOTrainer": _ONLINE,
     "DistillationTrainer": [("_get_last_hidden_state", hidden_states)],
 }
 

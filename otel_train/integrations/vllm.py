@@ -1,8 +1,10 @@
 """vLLM: the engine in this process, and TRL's ways of driving one."""
 
+import contextlib
 import copy
 import math
 import statistics
+import sys
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -49,11 +51,21 @@ def _describe(config: Any) -> tuple[Cost | str, Attributes]:
     return cost, {**dtype, names.PARAMETERS: model.parameters}
 
 
+def _note_device(recorder: Recorder) -> None:
+    """The engine may have a process of its own, and then torch knows nothing of the device in this one."""
+    platform = sys.modules["vllm.platforms"].current_platform
+    if recorder.model_device is None and not platform.is_cpu():
+        recorder.model_device = platform.device_type
+        with contextlib.suppress(NotImplementedError):
+            recorder.engine_device_name = platform.get_device_name()
+
+
 def generate(recorder: Recorder, call: Call) -> Around:
     llm = call.instance
     if is_unobserved():
         return  # Some versions of chat call generate.
     if llm not in _engines:
+        _note_device(recorder)
         _engines[llm] = "the model's shape could not be read", {}
         with contained("Reading the vLLM model's shape"):
             _engines[llm] = _describe(llm.llm_engine.vllm_config.model_config)

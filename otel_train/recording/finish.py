@@ -105,7 +105,8 @@ class Shipment:
         rank.attributes[names.WAIT_SECONDS] = waiting
         rank.attributes[names.OWN_SECONDS] = max(rank.seconds - waiting, 0.0)
         rank.attributes[names.SPAN_COUNT] = len(finished.spans) - 1
-        rates.add_totals(rank, breakdown, declared, self._trace.device.peaks)
+        if not self._trace.lost_work:
+            rates.add_totals(rank, breakdown, declared, self._trace.device.peaks)
 
     def _step_span(self, rank: SpanData) -> SpanData:
         shared = (names.STEP, names.DEVICE_TYPE, names.TIMING, names.HOST_SECONDS, names.ERROR_TYPE)

@@ -7,6 +7,7 @@ import secrets
 import socket
 import sys
 import time
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,8 @@ _RANK_VARIABLES = (
 )
 _JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
 _LIBRARIES = ("torch", "transformers", "trl", "accelerate", "peft", "deepspeed", "lightning", "vllm")
+# One launch has several runs if its script switches tracing off and on again.
+_runs: Counter[object] = Counter()
 
 
 @dataclass(frozen=True)
@@ -85,23 +88,25 @@ def resolve(run_id: str | None) -> Identity:
     rank, world_size = _position()
     launch = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
     if world_size > 1 or "TORCHELASTIC_RUN_ID" in os.environ:
-        launch = _agree(launch) or _from_launcher(run_id)
+        _runs[rank, world_size, run_id] += 1
+        nth = _runs[rank, world_size, run_id]
+        launch = _agree(f"otel_train/{run_id}/{nth}", launch) or _from_launcher(run_id, nth)
     restart = _first(("TORCHELASTIC_RESTART_COUNT",)) or "0"
     return Identity(run_id or launch, f"{launch}/{restart}", rank, world_size)
 
 
-def _agree(proposal: str) -> str | None:
+def _agree(key: str, proposal: str) -> str | None:
     with contained("Agreeing on the run id"):
         if (group := _process_group()) is not None:
             from torch.distributed.distributed_c10d import _get_default_store
 
             store = group.get_group_store() if hasattr(group, "get_group_store") else _get_default_store()
             # The first writer wins, and everybody gets its value back.
-            return str(store.compare_set("otel_train/launch", "", proposal).decode())
+            return str(store.compare_set(key, "", proposal).decode())
     return None
 
 
-def _from_launcher(run_id: str | None) -> str:
+def _from_launcher(run_id: str | None, nth: int) -> str:
     """With no process group, what the launcher has given to all the ranks of this launch alone."""
     get = os.environ.get
     if job := _first(_JOB_VARIABLES):
@@ -115,4 +120,4 @@ def _from_launcher(run_id: str | None) -> str:
         stat = Path(f"/proc/{os.getppid()}/stat")
         started = stat.read_text().rpartition(")")[2].split()[19] if stat.exists() else None
         shared = [socket.gethostname(), str(os.getppid()), started, get("MASTER_PORT")]
-    return f"{job or 'job'}-{hashlib.blake2b(repr(shared).encode(), digest_size=5).hexdigest()}"
+    return f"{job or 'job'}-{hashlib.blake2b(repr((shared, nth)).encode(), digest_size=5).hexdigest()}"

@@ -61,7 +61,9 @@ class Recorder:
         self.readback = Readback()
         self.device = Device(backends.CPU, settings)
         self.model_device: str | None = None
+        self.engine_device_name: str | None = None  # Of a device that only an engine's own process has set up.
         self.batch_ranks = 1  # How many ranks share each batch, where a trainer says so.
+        self.splits_sequences = False  # Context parallelism: each rank sees its own part of every sequence.
         self.syncs_gradients = False  # Whether the coming backward ends in DDP's all-reduce.
         self.thread = threading.main_thread().ident
         # While the training thread blocks in backward, autograd's may use the device on its behalf.
@@ -237,8 +239,8 @@ class Recorder:
         spec = wanted or self.model_device or backends.in_use()
         device = self.device
         with contained("Setting up the device"):
-            if spec != device.spec or (device.module is None and backends.module_of(device.type)):
-                self.device = device = Device(spec, self.settings)
+            if not device.serves(spec):
+                self.device = device = Device(spec, self.settings, self.engine_device_name)
             device.follow_stream()
 
     def ship(self, trace: Trace) -> None:

@@ -49,6 +49,10 @@ class Run:
         self._lock = threading.RLock()
         self._abandoned = False
 
+    @property
+    def world_size(self) -> int:
+        return self.identity.world_size if self.identity else 1
+
     def traces_lone_work(self) -> bool:
         data = sys.modules.get("torch.utils.data")
         return not self._abandoned and (data is None or data.get_worker_info() is None)

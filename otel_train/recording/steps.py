@@ -76,6 +76,7 @@ class Steps:
         if self.detecting:
             self.end()
         self.detector, self.due = Detector(self._recorder), False
+        self._recorder.run.start()  # Its line on stderr should not land in the trainer's progress bar.
         self.trainers += 1
         error = None
         try:

@@ -21,6 +21,8 @@ FULL = 2000
 MORE_PER_NAME = 200
 MAX_SPANS = 4000
 MAX_WAITS = 50_000
+_WORK = (names.GENERATE, names.LOGPROBS, names.FORWARD, names.BACKWARD)
+_CLOSING = (names.CLIP, names.OPTIMIZER, names.LOG, names.EVAL, names.CHECKPOINT)
 
 
 class Trace:
@@ -30,6 +32,7 @@ class Trace:
     closed = False
     closed_at = 0
     dropped = 0
+    lost_work = False  # If so, the step's totals would be too low, and are left out.
     last_mark: Mark | None = None  # The device's newest when the trace closed.
     # From the device's axis to the host's. It is fixed, once for all spans, when every mark has been read.
     offset: int | None = None
@@ -47,15 +50,20 @@ class Trace:
         """Ask only once the trace is FULL."""
         if self._extra is None:
             self._extra = Counter()
+        key = span.phase, None if span.phase == names.WAIT else span.target
         if span.phase == names.WAIT:
-            key, limit = (names.WAIT, None), MAX_WAITS
+            limit = MAX_WAITS
         else:
-            key = span.phase, span.target  # type: ignore[assignment]
             kept = len(self.spans) - self._extra[names.WAIT, None]
             # A flood of distinct names must leave room for the phases that end a step.
-            limit = MORE_PER_NAME if kept < MAX_SPANS - (0 if span.phase in _CLOSING else 500) else 0
+            limit = MORE_PER_NAME if kept < MAX_SPANS - (0 if span.phase in (*_WORK, *_CLOSING) else 500) else 0
         if self._extra[key] >= limit:
             self.dropped += 1
+            if span.phase in _WORK and not self.lost_work:
+                outer = self.recorder.enclosing()
+                self.lost_work = names.EVALUATION not in (span.given or ()) and not (
+                    outer and outer.phase == names.EVAL
+                )
             return False
         self._extra[key] += 1
         return True
@@ -78,6 +86,3 @@ class Trace:
     def context_of(self, span: Span) -> SpanContext:
         sampled = TraceFlags(TraceFlags.SAMPLED if self.recorder.run.samples(self.trace_id) else 0)
         return SpanContext(self.trace_id, span.span_id, is_remote=False, trace_flags=sampled)
-
-
-_CLOSING = (names.FORWARD, names.BACKWARD, names.CLIP, names.OPTIMIZER, names.LOG, names.EVAL, names.CHECKPOINT)

@@ -10,6 +10,8 @@ from otel_train.work.flops import Cost
 from otel_train.work.structure import UncountableError, cost_of, shape_of
 
 _WRAPPERS = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine", "FullyShardedDataParallel")
+# Rates are for one device.
+SPREAD = "one process spreads the model over several devices"
 
 
 def unwrap(module: Any) -> Any:
@@ -74,6 +76,8 @@ class Model:
         model = self._model()
         if "prompt_encoder" in getattr(model, "_modules", ()):
             return "the model adds virtual tokens to its input"
+        if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
+            return SPREAD
         try:
             return cost_of(model)
         except UncountableError as error:

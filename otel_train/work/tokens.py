@@ -44,14 +44,16 @@ def labelled(labels: Array, *, shift: bool) -> int:
 
 
 def completion_lengths(tokens: Array, end_tokens: Collection[int], pad: int | None) -> tuple[Lengths, int]:
-    """Each runs through its first end token. Also gives how many were cut off at the limit instead."""
+    """Each runs through its first end token. Also gives how many were cut off at the limit instead.
+
+    Give `pad` only where a stop string can end a row with no end token: otherwise a pad there was sampled.
+    """
     width, found, truncated = tokens.shape[1], [], 0
     for row in tokens.tolist():
         length = min((row.index(end) + 1 for end in end_tokens if end in row), default=None)
         if length is None:
-            # A stop string or criterion ends a row with no end token, and padding follows.
             length = width
-            while length and row[length - 1] == pad and len(tokens) > 1:
+            while length and row[length - 1] == pad:
                 length -= 1
             truncated += length == width
         found.append(length)

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -65,6 +66,11 @@ def varlen_attention(queries, keys, values, cu_seqlens_q, cu_seqlens_k, softmax_
     return torch.cat(pieces, dim=1).transpose(0, 1)
 
 
+def unhurried(completion_ids, **_):
+    time.sleep(0.2)
+    return tiny.length(completion_ids)
+
+
 def asynchronous():
     import trl
     from datasets import Dataset
@@ -77,7 +83,7 @@ def asynchronous():
     options |= {"vllm_server_base_url": os.environ["SERVER"], "dtype": "float32", "max_concurrent_rollouts": 4}
     config = trl.AsyncGRPOConfig("output", token_budget=64, **tiny.QUIET, **options)
     data = Dataset.from_list([{"prompt": [{"role": "user", "content": row["prompt"]}]} for row in tiny.prompts()])
-    trl.AsyncGRPOTrainer("model", [tiny.length], config, data, tiny.tokenizer()).train()
+    trl.AsyncGRPOTrainer("model", [unhurried], config, data, tiny.tokenizer()).train()
 
 
 if __name__ == "__main__":
