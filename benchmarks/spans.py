@@ -90,7 +90,7 @@ with tempfile.TemporaryDirectory() as folder:
     show("Span, training thread: ours / SDK, none", ratio(thread, bare_thread))
     show("Span, whole process: ours with record / SDK", f"{ratio(process, sdk_process)}, {median(process):.0f} us", "1")
 
-    # A median leaves out the rounds in which our allocations set off a full collection.
+    # A median leaves out the rounds in which a full garbage collection falls, on either side.
     show("  over all rounds together", f"{sum(process) / sum(sdk_process):.2f}", "1")
 
     real = torch.cuda.is_available()
