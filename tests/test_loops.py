@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import transformers
 from accelerate import Accelerator
 from torch import nn
 from torch.utils.data import DataLoader
@@ -206,6 +207,29 @@ def test_a_span_inside_compiled_code_does_nothing_and_keeps_one_graph(traced):
             optimizer.step()
     assert len(graphs) == 1
     assert outlines(traced) == [["compile loss", *PLAIN[1:]], PLAIN[1:], PLAIN[1:]]
+
+
+def test_a_loop_on_a_thread_of_its_own(traced):
+    def train():
+        model, optimizer = learner()
+        for _ in range(2):
+            learn(model, optimizer)
+
+    with ThreadPoolExecutor(1) as worker:
+        worker.submit(train).result()
+    assert outlines(traced) == [PLAIN] * 2
+
+
+def test_continuous_batching_is_one_span_although_a_thread_runs_the_model(traced):
+    model = tiny.model().eval()
+    model.set_attn_implementation("sdpa")
+    memory = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32)
+    with otel_train.step():
+        results = model.generate_batch([[2, 3], [4, 5, 6]], transformers.GenerationConfig(max_new_tokens=4), memory)
+    step = traced().one("rank 0")
+    assert step.outline == ["generate transformers"]
+    generated = sum(len(result.generated_tokens) for result in results.values())
+    assert step.one("generate transformers")["gen_ai.usage.output_tokens"] == generated > 0
 
 
 def test_accelerate(traced):

@@ -88,9 +88,10 @@ def is_evaluating(module: Any = None) -> bool:
 def model_call(recorder: Recorder, call: Call) -> Around:
     outer = recorder.enclosing()
     phase = outer.phase if outer else None
-    # Checkpointing recomputes on autograd's thread, and DataParallel runs its replicas on threads of their own.
-    repeated = recorder.backward is not None or "_is_replica" in vars(call.instance)
-    if repeated or not recorder.in_training() or phase not in _OBSERVED or torch.compiler.is_compiling():
+    # Other threads do the work of a span that is open already: checkpointing's recomputation, DataParallel's
+    # replicas, continuous batching.
+    elsewhere = recorder.backward is not None or (outer is None and not recorder.on_training_thread())
+    if elsewhere or not recorder.in_training() or phase not in _OBSERVED or torch.compiler.is_compiling():
         with unobserved():
             yield
         return

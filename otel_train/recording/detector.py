@@ -1,5 +1,6 @@
 """Finds the steps of a hand-written loop, from its optimizers and from the spans that open."""
 
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -36,7 +37,8 @@ class Detector:
         if steps.detecting and optimizer not in self._groups:
             self._groups[optimizer] = self._forming
             self._forming.add(optimizer)
-            steps.due |= steps.trace is None
+            if steps.trace is None:
+                steps.due, self._recorder.thread = True, get_ident()  # Ray, for one, trains off the main thread.
 
     def stepping(self, optimizer: Any) -> None:
         """Call it before the optimizer's span opens."""

@@ -1,6 +1,7 @@
 """Where one step ends and the next begins."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from threading import get_ident
 from time import perf_counter_ns
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Steps:
-    """Three things mark steps: the user's `step()`, a trainer, and the detector of plain loops, in that rank."""
+    """Steps are marked by the user's `step()`, or else by a trainer, or else by the detector of plain loops."""
 
     def __init__(self, recorder: "Recorder") -> None:
         self._recorder = recorder
@@ -125,7 +126,7 @@ class Steps:
 
         trace_id, parent_id = identity.step_ids(self._attempt, number)
         old, trace = self.trace, Trace(recorder, root, trace_id)
-        trace.step, trace.ordinal, trace.parent_id = number, self._ordinal, parent_id
+        trace.step, trace.parent_id = number, parent_id
         root.trace, root.span_id, root.target = trace, recorder.next_id(), str(identity.rank)
         trace.spans.append(root)
         if since is None:
@@ -179,6 +180,7 @@ class Steps:
 
     def _turn_into_tail(self, trace: Trace) -> None:
         trace.root.phase, trace.root.target = names.TAIL, None
-        trace.step, trace.parent_id = None, 0
+        # It gives the step's ids back, since the other ranks may have no tail.
+        trace.step, trace.parent_id, trace.trace_id = None, 0, int.from_bytes(os.urandom(16), "big")
         self.number -= 1
-        self._attempt += 1
+        self._ordinal -= 1

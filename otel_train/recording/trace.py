@@ -27,7 +27,6 @@ _CLOSING = (names.CLIP, names.OPTIMIZER, names.LOG, names.EVAL, names.CHECKPOINT
 
 class Trace:
     step: int | None = None
-    ordinal = 0
     parent_id = 0  # The `step` span that rank 0 writes.
     closed = False
     closed_at = 0
