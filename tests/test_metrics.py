@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from otel_train import span, step
+from otel_train import flush, span, step
 
 
 def test_metrics_of_every_step(traced, endpoint):
@@ -13,6 +13,7 @@ def test_metrics_of_every_step(traced, endpoint):
                 time.sleep(0.3 if number == 2 else 0.005)
             with pytest.raises(KeyError), span("reward", "judge"):
                 raise KeyError
+        assert flush()  # An exemplar must outlast the point that first carried it.
     steps = traced().steps()
     metrics = {m["name"]: m for m in endpoint.metrics[-1]["resourceMetrics"][0]["scopeMetrics"][0]["metrics"]}
 

@@ -77,6 +77,7 @@ class _Histogram:
         self.bounds = bounds
         self.counts = [0] * (len(bounds) + 1)
         self.sum, self.min, self.max = 0.0, float("inf"), 0.0
+        # Each bucket keeps its newest, since a point that is waiting to be sent gives way to the next.
         self.examples: dict[int, tuple[float, SpanData]] = {}
 
     def add(self, seconds: float, example: SpanData | None) -> None:
@@ -88,7 +89,6 @@ class _Histogram:
 
     def point(self, labels: Labels, start: int, now: int) -> points.HistogramDataPoint:
         examples = sorted(self.examples.values(), key=lambda example: example[1].end)
-        self.examples = {}
         exemplars = [Exemplar({}, seconds, s.end, s.span_id, s.trace_id) for seconds, s in examples]
         return points.HistogramDataPoint(
             dict(labels),
