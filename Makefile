@@ -50,7 +50,7 @@ smoke: .venv/demo
 
 .venv-oldest/ready: $(PACKAGE) tests/constraints-oldest.txt
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/python $(PIP) --constraint tests/constraints-oldest.txt --editable ".[torch,trl]" pytest peft jmespath
+	.venv-oldest/bin/python $(PIP) --constraint tests/constraints-oldest.txt --editable ".[torch,trl]" pytest peft
 	touch $@
 
 .venv-engines/ready: $(PACKAGE) tests/engines/requirements.txt $(wildcard tests/engines/cpu_kernels/*.*)

@@ -103,6 +103,7 @@ def test_ranks_that_share_a_batch_count_it_once(traced, tmp_path, size, tokens, 
     assert forward["tokens"] == 4 * 8 * tokens
 
 
+@pytest.mark.skipif(trl.__version__.startswith("1.0."), reason="TRL 1.0 cannot parse tool calls with this Transformers")
 def test_each_tool_call_is_a_span_by_name(traced, tmp_path):
     def add(a: int, b: int) -> int:
         """Adds.
