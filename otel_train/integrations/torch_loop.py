@@ -59,11 +59,11 @@ def backward_span(recorder: Recorder) -> Iterator[None]:
 
 
 @contextmanager
-def optimizer_span(recorder: Recorder, optimizer: Any, name: str | None = None) -> Iterator[Span]:
+def optimizer_span(recorder: Recorder, optimizer: Any) -> Iterator[Span]:
     outer, detector = recorder.enclosing(), recorder.steps.detector
     if outer is None or outer.phase != names.OPTIMIZER:
         detector.stepping(optimizer)
-    with once(recorder, names.OPTIMIZER, name or type(optimizer).__name__) as span:
+    with once(recorder, names.OPTIMIZER, type(optimizer).__name__) as span:
         yield span
     detector.stepped(optimizer)
 

@@ -21,12 +21,12 @@ _PARENT = "_OTEL_TRAIN_PARENT"
 
 def start_worker(recorder: Recorder, call: Call) -> Around:
     with Span("rollout_worker") as span:
-        run = recorder.run
+        identity, folder = recorder.run.start(), recorder.run.folder
         link = span.trace and (span.trace.trace_id, span.span_id)
         handed = {
             settings.SWITCH: "1",
-            settings.VARIABLES["dir"]: str(run.folder.parent) if run.start() and run.folder else "off",
-            _PARENT: json.dumps({"identity": asdict(run.start()), "link": link}),
+            settings.VARIABLES["dir"]: str(folder.parent) if folder else "off",
+            _PARENT: json.dumps({"identity": asdict(identity), "link": link}),
         }
         before = {name: os.environ.get(name) for name in handed}
         os.environ.update(handed)
