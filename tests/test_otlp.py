@@ -3,13 +3,20 @@ import random
 import socket
 import time
 
+import grpc
 import numpy as np
 import pytest
 import torch
+from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2_grpc import TraceServiceStub
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
 import otel_train
 from otel_train import span, step
 from otel_train.export import otlp
+from otel_train.export.request import Request
 from otel_train.record.spans import Batch, SpanData
 from tests.support import servers, tiny
 from tests.support.processes import cli, free_port, program, started, until
@@ -108,10 +115,28 @@ def test_a_real_collectors_receiver_accepts_our_largest_batches(traced, tmp_path
         assert otel_train.flush(60)
         assert len(traced().named("forward")) == 300
 
-        # The same 6 MB in one request is refused over gRPC, so the receiver does check.
-        whole = Batch({}, [SpanData(1, n + 1, 0, "x", 1, 2, {"text": "x" * 20_000}) for n in range(300)])
-        problem = otlp.export(otlp.exporter(otlp.TRACES, timeout=3), otlp.readable([whole]))
-        assert (problem is None) == (protocol != "grpc")
+        # The same 6 MB in one request is refused, so the receiver does check.
+        whole = Request([Batch({}, [SpanData(1, n + 1, 0, "x", 1, 2, {"text": "x" * 20_000}) for n in range(300)])])
+        with grpc.insecure_channel(f"127.0.0.1:{ports['grpc']}") as channel, pytest.raises(grpc.RpcError) as refusal:
+            TraceServiceStub(channel).Export(whole.message, timeout=10, wait_for_ready=True)
+        assert refusal.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
+def test_the_applications_own_exporter_still_works_beside_ours(traced, endpoint):
+    with step():
+        pass
+    provider = TracerProvider(shutdown_on_exit=False)
+    provider.add_span_processor(SimpleSpanProcessor(OTLPSpanExporter()))
+    provider.get_tracer("theirs").start_span("theirs").end()
+    assert otel_train.flush()
+    assert sorted(s.name for s in endpoint.spans) == ["rank 0", "step", "theirs"]
+
+
+def test_an_exporter_whose_encoder_has_moved_gets_sdk_spans(traced, endpoint, monkeypatch):
+    monkeypatch.setattr(otlp, "shortcut", lambda _: encode_spans)
+    with step(), span("forward", attributes={"shape": [2, 3]}):
+        pass
+    assert essence(traced()) == essence(endpoint.spans)
 
 
 def test_the_sampler_thins_what_is_sent_but_keeps_slow_and_failed_steps(traced, endpoint, monkeypatch):

@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
 import otel_train
 from otel_train.analysis.files import Files
-from otel_train.export import otlp
+from otel_train.export.request import Request
 from otel_train.record.breakdown import break_down
 from otel_train.record.spans import Batch, Event, SpanData, encode
 from tests.support import servers, spans
@@ -52,16 +53,16 @@ def test_a_record_cut_anywhere_gives_back_exactly_its_whole_lines(written, share
 
 @seeded
 @given(batches)
-def test_our_json_says_what_the_official_encoder_does(batch):
-    from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
-
+def test_our_json_and_our_protobuf_say_what_the_official_encoder_does(batch):
     def essence(request):
         return [
             (s.trace_id, s.span_id, s.parent_id, s.name, s.start, s.end, s.failed, s.attributes, s.resource)
             for s in spans.parse([request])
         ]
 
-    assert essence(json.loads(encode(batch))) == essence(servers.as_json(encode_spans(otlp.readable([batch]))))
+    official = encode_spans(Request([batch]))
+    assert essence(json.loads(encode(batch))) == essence(servers.as_json(official))
+    assert Request([batch]).message == official
 
 
 names = st.sampled_from(["forward", "reward", "wait", "eval", "mine"])

@@ -62,6 +62,17 @@ def test_events_never_make_the_host_wait(traced, device):
     assert device.threads in (None, {threading.get_ident()})
 
 
+def test_waiting_for_the_device_is_not_booked_as_tracings_cost(traced, device):
+    traced.start(device=device.kind, timing="sync")
+    weight = torch.ones(1, requires_grad=True)
+    for _ in range(3):
+        with step():
+            device.launch(0.3)
+            weight.sum().backward()  # Its hook waits for the device.
+        otel_train.flush()
+    assert 0 < traced().steps()[-1]["train.overhead.seconds"] < 0.15
+
+
 def test_host_timing_sees_only_the_launch(traced, device):
     traced.start(device=device.kind, timing="host")
     two_phases(device)

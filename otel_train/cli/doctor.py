@@ -16,6 +16,7 @@ from rich.text import Text
 
 from otel_train import faults, names, settings
 from otel_train.export import otlp
+from otel_train.export.request import Request
 from otel_train.integrations import TESTED
 from otel_train.record.spans import Batch, SpanData
 
@@ -137,7 +138,7 @@ def _endpoint() -> Iterator[Check]:
     except Exception as error:
         yield PROBLEM, f"The {protocol} exporter cannot start: {error}"
         return
-    problem = otlp.export(exporter, otlp.readable([Batch({names.SERVICE_NAME: "otel-train-doctor"}, [span])]))
+    problem = otlp.export(exporter, Request([Batch({names.SERVICE_NAME: "otel-train-doctor"}, [span])]))
     if problem is None:
         yield OK, f"{otlp.endpoint_in_words()} accepted a test span over {protocol}."
     else:

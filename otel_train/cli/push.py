@@ -7,6 +7,7 @@ from otel_train.analysis.load import run_of
 from otel_train.cli.runs import progress_bar
 from otel_train.export import otlp
 from otel_train.export.chunks import chunks
+from otel_train.export.request import Request
 from otel_train.record.spans import Batch
 
 
@@ -19,7 +20,7 @@ def push_run(files: Files, run_id: str | None) -> None:
         for resource, spans in files.batches(advance):
             new = [s for s in spans if s.span_id not in sent and run_id in (None, run_of(resource, s))]
             for batch, _ in chunks(Batch(resource, new)):
-                if problem := otlp.export(exporter, otlp.readable([batch])):
+                if problem := otlp.export(exporter, Request([batch])):
                     raise click.ClickException(
                         f"{otlp.endpoint_in_words()} stopped taking spans after {len(sent):,} ({problem}). "
                         "`otel-train doctor` checks it."

@@ -23,10 +23,18 @@ class SyncClock:
 
     def __init__(self, synchronize: Callable[[], object]) -> None:
         self._synchronize = synchronize
+        self._waited = 0
 
     def mark(self) -> Mark:
+        began = perf_counter_ns()
         self._synchronize()
-        return Mark(perf_counter_ns())
+        now = perf_counter_ns()
+        self._waited += now - began
+        return Mark(now)
+
+    def busy_ns(self) -> int:
+        """The host's clock, stopped during those waits."""
+        return perf_counter_ns() - self._waited
 
     def poll(self) -> None:
         pass

@@ -34,12 +34,12 @@ class Readback:
         self.waiting: deque[tuple[Late, Any, Any]] = deque()
 
     def read(self, tensor: Any, *, may_touch_device: bool) -> Late:
-        tensor = tensor.detach()
+        tensor = tensor.detach() if tensor.requires_grad else tensor
         if hasattr(tensor, "placements"):
             if not all(placement.is_replicate() for placement in tensor.placements):
                 return Late(done=True)  # Completing a sharded value would add a collective.
             tensor = tensor.to_local()
-        if tensor.device.type == backends.CPU:
+        if tensor.is_cpu:
             return Late(tensor.clone(), done=True)
         late = Late()
         if may_touch_device:

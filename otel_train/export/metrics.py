@@ -14,8 +14,8 @@ from opentelemetry.sdk.metrics import export as points
 from opentelemetry.sdk.resources import Resource
 
 from otel_train import names
-from otel_train.export import otlp
 from otel_train.export.finished import Finished
+from otel_train.export.request import SCOPE
 from otel_train.record.beacon import RankState
 from otel_train.record.breakdown import Part, is_evaluation, part_of
 from otel_train.record.spans import Attributes, SpanData
@@ -179,5 +179,5 @@ class Metrics:
             numbers = [points.NumberDataPoint(dict(k), self._start, now, float(v)) for k, v in values.items()]
             data = points.Gauge(numbers) if name in GAUGES else points.Sum(numbers, _CUMULATIVE, is_monotonic=True)
             metrics.append(points.Metric(name, "", (GAUGES | COUNTERS)[name], data))
-        scope = points.ScopeMetrics(otlp.SCOPE, metrics, "")
+        scope = points.ScopeMetrics(SCOPE, metrics, "")
         return points.MetricsData([points.ResourceMetrics(self._resource, [scope], "")])

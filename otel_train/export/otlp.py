@@ -7,25 +7,19 @@ import random
 import re
 import sys
 import threading
-from collections.abc import Iterable
 from typing import Any
 from urllib.parse import urlsplit
 
 from opentelemetry import trace
-from opentelemetry.sdk.resources import OTELResourceDetector, Resource
-from opentelemetry.sdk.trace import Event, ReadableSpan
-from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+from opentelemetry.sdk.resources import OTELResourceDetector
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from otel_train import names
-from otel_train.record.spans import Attributes, Batch
+from otel_train.export.request import shortcut
+from otel_train.record.spans import Attributes
 from otel_train.settings import otlp_option, otlp_protocol
-from otel_train.version import __version__
 
 TRACES, METRICS = "TRACES", "METRICS"
-SCOPE = InstrumentationScope(names.SCOPE, __version__)
-_SAMPLED = trace.TraceFlags(trace.TraceFlags.SAMPLED)
-_UNSET = trace.Status()
 _CAUSE = re.compile(
     r"code: \d{3}|StatusCode\.\w+|[Cc]onnection (refused|reset|aborted)|timed out|CERTIFICATE\w+"
     r"|Name or service not known|Too Many Requests|Service Unavailable|Bad Gateway"
@@ -53,13 +47,15 @@ def without_secrets(url: str) -> str:
 
 def exporter(signal: str, timeout: float | None = None) -> Any:
     transport = "grpc" if otlp_protocol(signal) == "grpc" else "http"
-    module, name = ("trace", "OTLPSpanExporter") if signal == TRACES else ("metric", "OTLPMetricExporter")
-    kind = getattr(importlib.import_module(f"opentelemetry.exporter.otlp.proto.{transport}.{module}_exporter"), name)
+    kind, name = ("trace", "OTLPSpanExporter") if signal == TRACES else ("metric", "OTLPMetricExporter")
+    module = vars(importlib.import_module(f"opentelemetry.exporter.otlp.proto.{transport}.{kind}_exporter"))
+    if "encode_spans" in module:
+        module["encode_spans"] = shortcut(module["encode_spans"])
     keep_random_private()
     for logger in list(logging.root.manager.loggerDict):
         if logger.startswith("opentelemetry.exporter."):
             logging.getLogger(logger).addFilter(_listen)
-    return kind(timeout=timeout or _timeout(signal))
+    return module[name](timeout=timeout or _timeout(signal))
 
 
 def export(exporter: Any, data: Any) -> str | None:
@@ -111,38 +107,3 @@ def launcher_links() -> list[tuple[int, int]]:
     context = TraceContextTextMapPropagator().extract({"traceparent": os.environ.get("TRACEPARENT", "")})
     launcher = trace.get_current_span(context).get_span_context()
     return [(launcher.trace_id, launcher.span_id)] if launcher.is_valid else []
-
-
-def context(trace_id: int, span_id: int) -> trace.SpanContext:
-    return trace.SpanContext(trace_id, span_id, is_remote=False, trace_flags=_SAMPLED)
-
-
-def readable(batches: Iterable[Batch]) -> list[ReadableSpan]:
-    resources: dict[int, Resource] = {}
-    result = []
-    for attributes, spans in batches:
-        if id(attributes) not in resources:
-            resources[id(attributes)] = _Resource(attributes)
-        result += [
-            ReadableSpan(
-                span.name,
-                context(span.trace_id, span.span_id),
-                context(span.trace_id, span.parent_id) if span.parent_id else None,
-                resources[id(attributes)],
-                span.attributes,
-                [Event(name, details, time) for name, time, details in span.events],
-                [trace.Link(context(*link)) for link in span.links],
-                status=_UNSET if span.error is None else trace.Status(trace.StatusCode.ERROR, span.error),
-                start_time=span.start,
-                end_time=span.end,
-                instrumentation_scope=SCOPE,
-            )
-            for span in spans
-        ]
-    return result
-
-
-class _Resource(Resource):
-    """The encoder groups spans by resource, and the stock hash writes all attributes as JSON for each span."""
-
-    __hash__ = object.__hash__

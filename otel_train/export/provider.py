@@ -7,7 +7,7 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 
 from otel_train import names
-from otel_train.export import otlp
+from otel_train.export import otlp, request
 from otel_train.record.spans import Batch
 from otel_train.version import __version__
 
@@ -39,13 +39,13 @@ class ProviderSink:
             self._ids.trace_id, self._ids.span_id = span.trace_id, span.span_id
             context = Context()
             if span.parent_id:
-                parent = trace.NonRecordingSpan(otlp.context(span.trace_id, span.parent_id))
+                parent = trace.NonRecordingSpan(request.context(span.trace_id, span.parent_id))
                 context = trace.set_span_in_context(parent, context)
             replay = self._tracer.start_span(
                 span.name,
                 context,
                 attributes=span.attributes | identity,
-                links=[trace.Link(otlp.context(*link)) for link in span.links],
+                links=[trace.Link(request.context(*link)) for link in span.links],
                 start_time=span.start,
             )
             for name, time, details in span.events:

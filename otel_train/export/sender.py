@@ -11,10 +11,11 @@ from typing import Any
 from otel_train import faults
 from otel_train.export import otlp
 from otel_train.export.chunks import MAX_BYTES, Chunk
+from otel_train.export.request import Request
 from otel_train.record.spans import Batch
 
 MAX_QUEUE_BYTES = 24 * 2**20  # As JSON. In memory they take about twice that.
-_LINGER = 2.0  # Seconds for which spans gather, since a request costs more than the spans in it.
+_LINGER = 5.0  # Seconds for which spans gather, since a request costs more than the spans in it.
 _ROUNDS = 3  # Each is all of the exporter's own retries.
 
 
@@ -121,7 +122,7 @@ class Sender:
             self.cpu_seconds = time.thread_time()
 
     def _send_spans(self, batches: list[Batch]) -> None:
-        spans = otlp.readable(batches)
+        spans = Request(batches)
         for _ in range(_ROUNDS):
             problem = otlp.export(self._span_exporter, spans)
             if problem is None or self._stopped:

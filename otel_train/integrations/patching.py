@@ -9,7 +9,6 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Generator, Iterable, Iterator
-from time import thread_time_ns
 from typing import Any, NamedTuple
 
 from otel_train import faults, names
@@ -60,7 +59,8 @@ class Call:
 
 @never_compiled
 def start(hook: HookFunction, recorder: Recorder, call: Call) -> Around | None:
-    began = thread_time_ns()
+    clock = recorder.device.busy_ns
+    began = clock()
     try:
         around = hook(recorder, call)
         next(around)
@@ -71,12 +71,13 @@ def start(hook: HookFunction, recorder: Recorder, call: Call) -> Around | None:
         faults.report(f"Tracing {hook.__qualname__}", error)
         return None
     finally:
-        recorder.run.hook_nanoseconds += thread_time_ns() - began
+        recorder.run.hook_nanoseconds += clock() - began
 
 
 @never_compiled
 def finish(around: Around, recorder: Recorder, result: Any, error: BaseException | None) -> None:
-    began = thread_time_ns()
+    clock = recorder.device.busy_ns
+    began = clock()
     frames = error.__traceback__ if error is not None else None
     try:
         around.send(result) if error is None else around.throw(error)
@@ -91,7 +92,7 @@ def finish(around: Around, recorder: Recorder, result: Any, error: BaseException
     finally:
         if error is not None:
             error.__traceback__ = frames
-        recorder.run.hook_nanoseconds += thread_time_ns() - began
+        recorder.run.hook_nanoseconds += clock() - began
 
 
 def wrap(function: Any, hook: HookFunction) -> Any:

@@ -86,14 +86,14 @@ class Run:
             provider=self._provider,
             cost=lambda: self.hook_nanoseconds / 1e9,
         )
-        pipeline.chores.append(self._take_profile_request)
+        if self.folder:
+            request = self.folder / (pipeline.stem + layout.PROFILE_REQUEST)
+            pipeline.chores.append(lambda: self._take_profile_request(request))
         if identity.rank == 0 and not self.helper:
             say(f"tracing run {identity.run_id} to {pipeline.destinations}")
 
-    def _take_profile_request(self) -> None:
-        assert self._pipeline is not None
-        request = self.folder and self.folder / (self._pipeline.stem + layout.PROFILE_REQUEST)
-        if request and os.path.exists(request):
+    def _take_profile_request(self, request: Path) -> None:
+        if os.path.exists(request):
             text = request.read_text()
             request.unlink()
             self.profile_request = int(text)

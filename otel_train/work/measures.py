@@ -6,6 +6,7 @@ counting when the export thread calls it.
 
 import math
 import statistics
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -35,7 +36,7 @@ def _flops(cost: Cost | str, load: Load, share: int, *, backward: bool = False) 
     return {names.FLOPS: load.total(cost.backward if backward else cost.forward) / share}
 
 
-def cost_for(model: Model, inputs: Mapping[str, Any]) -> Cost | str:
+def cost_for(model: Model, inputs: Mapping[str, Any], *, backward: bool = False) -> Cost | str:
     if any(inputs.get(key) is not None for key in _MEDIA):
         return "the batch has images or sound"
     if "tree_kv_index" in inputs:
@@ -43,7 +44,7 @@ def cost_for(model: Model, inputs: Mapping[str, Any]) -> Cost | str:
     cache = inputs.get("past_key_values")
     if cache is not None and getattr(cache, "get_seq_length", lambda: 1)():
         return "the call continues from a KV cache"
-    return model.cost()
+    return model.cost(backward=backward)
 
 
 class Pass:
@@ -64,7 +65,7 @@ class Pass:
         }
         if "position_ids" in self._late and "attention_mask" not in self._late and "input_ids" in inputs:
             self._late["input_ids"] = read(inputs["input_ids"])
-        self.cost = cost_for(model, inputs)
+        self.cost = cost_for(model, inputs, backward=sys.modules["torch"].is_grad_enabled())
         self._fused = bool(inputs.get("fused_lm_head"))
         kept = inputs.get("logits_to_keep", 0)
         self._kept = kept if isinstance(kept, int) else len(kept)

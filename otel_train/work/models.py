@@ -61,11 +61,15 @@ class Model:
         layer = self._adapter()
         return layer is not None and (layer.disable_adapters or "ref" in layer.active_adapters)
 
-    def cost(self) -> Cost | str:
-        """The cost as the model is set up now, or the reason that there is none."""
+    def cost(self, *, backward: bool = False) -> Cost | str:
+        """The cost as the model is set up now, or the reason that there is none.
+
+        Only with `backward` is that part up to date, since it takes a look at every weight.
+        """
         layer = self._adapter()
         adapters = layer is not None and (layer.disable_adapters, layer.merged, *layer.active_adapters)
-        key = adapters, bytes([w.requires_grad for slot in self._slots for w in slot.values() if w is not None])
+        trained = backward and [w.requires_grad for slot in self._slots for w in slot.values() if w is not None]
+        key = adapters, bytes(trained)
         if key not in self._costs:
             if len(self._costs) > 16:
                 self._costs.clear()
@@ -93,7 +97,7 @@ class Model:
                 return {"bf16": "bfloat16", "fp16": "float16", "fp8": "float8"}[mixed]
         policy = model._get_fsdp_state()._mp_policy if hasattr(model, "_get_fsdp_state") else None
         weight = self.weight
-        return backends.matmul_dtype(weight.device.type, getattr(policy, "param_dtype", None) or weight.dtype)
+        return backends.matmul_dtype(backends.kind_of(weight), getattr(policy, "param_dtype", None) or weight.dtype)
 
 
 def _tensor_ranks(weight: Any) -> int:

@@ -87,6 +87,8 @@ class Simulated(_DummyBackendModule):
 class Scalar:
     """A one-element tensor on the device. Its copy holds rubbish until the stream has got to it."""
 
+    is_cpu, requires_grad = False, True
+
     def __init__(self, device, value, kind):
         self._module, self._value, self.device = device, value, SimpleNamespace(type=kind)
 
