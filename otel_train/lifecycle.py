@@ -92,7 +92,9 @@ def _stop(error: BaseException | None = None) -> None:
 
 def _exit() -> None:
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    _stop(sys.exc_info()[1] or uncaught)
+    error = sys.exc_info()[1] or uncaught
+    # torch's own launcher of processes answers an exception with sys.exit(1).
+    _stop(error.__context__ or error if isinstance(error, SystemExit) and error.code else error)
 
 
 def _stop_at_exit() -> None:
@@ -101,10 +103,9 @@ def _stop_at_exit() -> None:
 
     atexit.unregister(_exit)
     atexit.register(_exit)
-    # A child of multiprocessing skips atexit, and drops the finalizers that it finds as it starts.
+    # In a child of multiprocessing, only its finalizers see the error. A forked one first drops those it inherits.
+    util.Finalize(None, _exit, exitpriority=0)
     util.register_after_fork(_span.active, lambda _: util.Finalize(None, _exit, exitpriority=0))
-    if sys.modules["multiprocessing"].parent_process() is not None:
-        util.Finalize(None, _exit, exitpriority=0)
 
 
 def _after_fork() -> None:

@@ -56,6 +56,13 @@ def test_the_standard_variables_apply_and_secrets_stay_out(traced, endpoint, mon
     assert otlp.without_secrets("https://user:sesame@host:4318/otlp?key=sesame") == "https://host:4318/otlp"
 
 
+def test_bytes_in_the_environment_that_are_not_utf8_lose_no_span(traced, endpoint, monkeypatch):
+    monkeypatch.setenv("OTEL_SERVICE_NAME", os.fsdecode(b"caf\xe9"))
+    with step():
+        pass
+    assert [found.one("step").resource["service.name"] for found in (traced(), endpoint.spans)] == ["caf?"] * 2
+
+
 def test_with_the_folder_off_only_otlp_is_used(endpoint, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     otel_train.instrument(dir="off")

@@ -77,6 +77,42 @@ def test_a_crash_names_the_rank_at_fault_and_not_those_it_took_down(tmp_path, ra
     assert "secret" not in cli("report", folder) + "".join(spans.lines(folder))
 
 
+LOOP = """
+import sys, torch
+
+def train(_=None):
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+    for width in (2, 2, 3, 2):
+        try:
+            model(torch.ones(width)).sum().backward()
+        except RuntimeError:
+            {answer}
+        optimizer.step()
+
+if __name__ == "__main__":
+    {start}
+"""
+
+
+@pytest.mark.parametrize(
+    ("start", "answer", "crashes"),
+    [
+        pytest.param("train()", "sys.exit(1)", True, id="caught, to exit"),
+        pytest.param("train()", "continue", False, id="caught, to go on", marks=slow),
+        pytest.param("torch.multiprocessing.spawn(train)", "raise", True, id="spawned", marks=slow),
+        pytest.param(
+            "torch.multiprocessing.start_processes(train, start_method='fork')", "raise", True, id="forked", marks=slow
+        ),
+    ],
+)
+def test_an_error_that_python_never_prints_is_a_crash_if_it_ends_the_loop(tmp_path, start, answer, crashes):
+    (tmp_path / "loop.py").write_text(LOOP.format(start=start, answer=answer))
+    assert run([sys.executable, "loop.py"], tmp_path, check=False, OTEL_TRAIN=1).returncode == crashes
+    summaries = [f["summary"] for f in report(tmp_path / "otel-train-runs")["findings"] if f["kind"] == "crash"]
+    assert summaries == ["Rank 0 raised RuntimeError in forward at step 3."] * crashes
+
+
 HANDLER = """
 import os, signal, sys, time, otel_train
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))

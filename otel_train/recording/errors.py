@@ -22,9 +22,9 @@ class Failure(NamedTuple):
         return f"{self.stack}\n{error}" if self.stack else error
 
 
-def failure_of(error: BaseException) -> Failure | None:
+def failure_of(error: BaseException | None) -> Failure | None:
     """None for the exceptions that are only control flow."""
-    if isinstance(error, StopIteration | StopAsyncIteration | GeneratorExit):
+    if error is None or isinstance(error, StopIteration | StopAsyncIteration | GeneratorExit):
         return None
     if isinstance(error, SystemExit) and not error.code:
         return None

@@ -299,14 +299,14 @@ class Recorder:
 
     def shutdown(self, error: BaseException | None = None, timeout: float = 2.5) -> None:
         start = time.monotonic()
-        step = self.steps.trace
+        step, failure = self.steps.trace, failure_of(error) or self.steps.final_failure()
         for span in [*reversed(step.spans if step else ()), *reversed(list(self.left_open.values()))]:
             if span.recorder is self and not (step and span is step.root):
                 span.set_attribute(names.UNFINISHED, True)
                 self.close(span)
-        self.steps.end(error)
+        self.steps.end(failure)
         self._wait_for_device(start + timeout / 2)
-        self.run.stop(start + timeout, (error and failure_of(error)) or self.steps.last_failure)
+        self.run.stop(start + timeout, failure)
 
     def abandon(self) -> None:
         """In a forked child: the device, the files and the threads are the parent's."""

@@ -17,6 +17,7 @@ from otel_train.record import layout
 from otel_train.record.beacon import Beacon
 from otel_train.record.spans import Attributes
 from otel_train.recording import identity as identities
+from otel_train.recording import values
 from otel_train.recording.errors import Failure
 from otel_train.recording.identity import Identity
 from otel_train.recording.span import Span
@@ -102,7 +103,9 @@ class Run:
         from otel_train.export import otlp
 
         if "" not in self._resources:
-            self._resources[""] = otlp.with_environment((identity or self.start()).resource())
+            given = otlp.with_environment((identity or self.start()).resource())
+            # The environment can hold bytes that are not UTF-8, and no encoder takes those.
+            self._resources[""] = {values.text(k): values.text(v) if type(v) is str else v for k, v in given.items()}
         if device_name and device_name not in self._resources:
             self._resources[device_name] = {**self._resources[""], names.DEVICE_NAME: device_name}
         return self._resources[device_name or ""]

@@ -50,22 +50,29 @@ class Steps:
             return  # Gradients are accumulating, or the data ran out and the next epoch supplies this step.
         self._open(Span(names.RANK_SPAN), number, since)
 
-    def end(self, error: BaseException | None = None) -> None:
+    def end(self, failure: Failure | None = None) -> None:
         """End the open step with its last span: what comes after that is no longer training."""
         trace = self.trace
         if trace is None:
             return
         root = trace.root
-        if root.recorder is None and error is None and not self.stepped:
+        if root.recorder is None and failure is None and not self.stepped:
             self._turn_into_tail(trace)
-        if error is None and len(trace.spans) > 1 and root.recorder is None:
+        if failure is None and len(trace.spans) > 1 and root.recorder is None:
             last = max(trace.spans, key=lambda span: span.ended)
             self._close(trace, last.ended or perf_counter_ns(), last.end_mark, None)
         else:
-            self._close(trace, perf_counter_ns(), self._mark(trace), error)
+            self._close(trace, perf_counter_ns(), self._mark(trace), failure)
         self._recorder.profiles.step_ended(trace, last=not self.manual)
         self._recorder.ship(trace)
         self.due = self.detecting
+
+    def final_failure(self) -> Failure | None:
+        """The error after which nothing more was trained. A program may catch it only to log it and exit."""
+        if self.trace is None:
+            return self.last_failure
+        own = (span for span in self.trace.spans if span.thread is None and span.phase != names.GC)
+        return max(own, key=lambda span: span.ended).failure
 
     def end_if_complete(self) -> None:
         if self.detecting and self.detector.complete:
@@ -79,15 +86,15 @@ class Steps:
         self.detector, self.due = Detector(self._recorder), False
         self._recorder.run.start()  # Its line on stderr should not land in the trainer's progress bar.
         self.trainers += 1
-        error = None
+        failure = None
         try:
             yield
-        except BaseException as raised:
-            error = raised
+        except BaseException as error:
+            failure = failure_of(error)
             raise
         finally:
             if not self.manual:
-                self.end(error)
+                self.end(failure)
                 self._recorder.run.expect_progress(False)
                 self._recorder.poll()
             self.trainers -= 1
@@ -110,7 +117,7 @@ class Steps:
     def close_manual(self, root: Span, error: BaseException | None) -> None:
         self._recorder.detach(root)
         if self.trace is not None and root is self.trace.root:
-            self.end(error)
+            self.end(failure_of(error))
         root.recorder = None
 
     def _open(self, root: Span, number: int | None, since: Span | None) -> None:
@@ -166,12 +173,11 @@ class Steps:
     def _mark(self, trace: Trace) -> Any:
         return trace.device.mark() if self._recorder.on_training_thread() else None
 
-    def _close(self, trace: Trace, ended: int, mark: Any, error: BaseException | None) -> None:
+    def _close(self, trace: Trace, ended: int, mark: Any, failure: Failure | None) -> None:
         recorder, root = self._recorder, trace.root
         self.trace = None
         root.ended, root.end_mark = ended, mark
-        root.failure = failure_of(error) if error is not None else None
-        self.last_failure = root.failure
+        root.failure = self.last_failure = failure
         root.set_attribute(names.COLLECTIVES, recorder.beacon.words[COLLECTIVES])
         if recorder.on_training_thread():
             with contained("Reading device memory"):
