@@ -4,7 +4,7 @@ PIP = -m pip install --quiet
 PACKAGE = pyproject.toml $(wildcard startup/*.*)
 OLDEST_TESTS = tests/test_api.py tests/test_grpo.py tests/test_trainers.py tests/test_otlp.py tests/test_metrics.py
 
-.PHONY: demo test test-all lint bench dashboards servers smoke
+.PHONY: demo test test-all lint bench dashboards environments servers smoke
 
 demo: .venv/demo
 	.venv/bin/otel-train demo $(ARGS)
@@ -12,7 +12,7 @@ demo: .venv/demo
 test: .venv/dev
 	.venv/bin/pytest -m "not slow" $(ARGS)
 
-test-all: test .venv-engines/ready .venv-oldest/ready
+test-all: test environments
 	.venv/bin/pytest -m slow $(ARGS)
 	.venv-oldest/bin/pytest -m "not slow" $(OLDEST_TESTS)
 
@@ -27,6 +27,8 @@ bench: .venv/dev
 
 dashboards: .venv/dev
 	.venv/bin/python dashboards/generate.py
+
+environments: .venv/dev .venv-engines/ready .venv-oldest/ready
 
 # Real servers for the tests. Prometheus and Chromium come from the system's packages.
 servers: .servers/bin/jaeger-all-in-one
@@ -50,12 +52,13 @@ smoke: .venv/demo
 
 .venv-oldest/ready: $(PACKAGE) tests/constraints-oldest.txt
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/python $(PIP) --constraint tests/constraints-oldest.txt --editable ".[torch,trl]" pytest peft
+	.venv-oldest/bin/python $(PIP) --constraint tests/constraints-oldest.txt --editable ".[torch,trl]" \
+		pytest peft opentelemetry-distro
 	touch $@
 
 .venv-engines/ready: $(PACKAGE) tests/engines/requirements.txt $(wildcard tests/engines/cpu_kernels/*.*)
 	$(PYTHON) -m venv .venv-engines
 	.venv-engines/bin/python $(PIP) --constraint constraints.txt torch
-	DS_ACCELERATOR=cpu .venv-engines/bin/python $(PIP) --no-deps --requirement tests/engines/requirements.txt \
-		./tests/engines/cpu_kernels --editable .
+	DS_ACCELERATOR=cpu .venv-engines/bin/python $(PIP) --no-deps \
+		--requirement tests/engines/requirements.txt ./tests/engines/cpu_kernels --editable .
 	touch $@

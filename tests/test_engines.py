@@ -138,7 +138,9 @@ def test_async_grpos_child_process_is_linked_to_the_run(tmp_path, server):
     assert steps[1].outline == ["data", *UPDATE, "weight_sync", "log"]
     assert max(sum(child.seconds for child in step.children) / step.seconds for step in steps) >= 0.95
     generate, reward = found.named("generate vllm")[0], found.named("reward unhurried")[0]
-    for span in (generate, reward):
+    tools = found.named("tool add")[0], found.named("tool fetch")[0]
+    assert [tool.failed for tool in tools] == [False, True]
+    for span in (generate, reward, *tools):
         assert span.resource["process.pid"] != worker.resource["process.pid"]
         assert span.resource["train.run.id"] == worker.resource["train.run.id"]
         assert span.raw["links"] == [{"traceId": worker.trace_id, "spanId": worker.span_id}]

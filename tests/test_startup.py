@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import spans
-from tests.support.processes import ROOT, python, run
+from tests.support.processes import ROOT, missing, python, run
 
 LOOP = """
 import torch
@@ -97,6 +97,17 @@ otel_train.instrument()
     assert sorted(s.name for s in endpoint.spans) == sorted(
         ["step", "rank 0", "forward", "backward", "optimizer SGD"] * 2
     )
+
+
+@pytest.mark.slow
+def test_opentelemetry_instrument_itself_switches_tracing_on(tmp_path, endpoint):
+    programs = ROOT / ".venv-oldest/bin"  # No release of the command accepts the newest SDK.
+    if not (programs / "opentelemetry-instrument").exists():
+        missing("opentelemetry-distro is not installed: run `make test-all`")
+    variables = {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint.url, "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf"}
+    run([programs / "opentelemetry-instrument", programs / "python", "-c", LOOP], tmp_path, **variables)
+    assert [step.outline for step in endpoint.spans.steps()] == [["forward", "backward", "optimizer SGD"]] * 2
+    assert endpoint.spans[0].resource["telemetry.auto.version"] == "0.51b0"
 
 
 @pytest.mark.slow

@@ -15,6 +15,8 @@ config = {
     "gradient_accumulation_steps": 2,
     "zero_optimization": {"stage": int(stage)},
 }
+# It takes a minute to build, and only inference uses it.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 deepspeed.init_distributed("gloo")
 if mode == "alone":
     model = tiny.model()

@@ -76,6 +76,9 @@ def asynchronous():
     from datasets import Dataset
     from trl.trainer import async_grpo_trainer as module
 
+    from tests.jobs.tool_loop import ToolLoop
+
+    trl.AsyncGRPOTrainer.loop_cls = ToolLoop
     module.get_peak_flops_per_device = lambda *_: 1e12
     module._flash_attn = lambda: SimpleNamespace(flash_attn_varlen_func=varlen_attention)
     module.WeightTransferClient.init_weight_transfer = lambda _: None  # With no NCCL group, it sends nothing.
