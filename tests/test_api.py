@@ -82,6 +82,8 @@ def test_decorators_trace_plain_and_async_functions(traced):
         (np.float32(1.5), 1.5),
         (np.int64(3), 3),
         (np.bool_(True), True),
+        (np.longdouble(2), 2.0),
+        (torch.tensor(1j), "<complex>"),
         (np.array([7]), 7),
         (np.array([1.5, 2.5]), [1.5, 2.5]),
         (torch.tensor(1.5, requires_grad=True), 1.5),
@@ -108,6 +110,19 @@ def test_attribute_values_as_training_produces_them(traced, given, stored):
         current.set_attribute("value", given)
     value = traced().one("x")["value"]
     assert (value, type(value)) == (stored, type(stored))
+
+
+def test_odd_names_and_values_cost_no_step(traced):
+    given = {"": 1, "sparse": torch.ones(1).to_sparse(), "train.step": "x", "train.run.id": "other"}
+    with step():
+        for name in ("rank", ""):
+            with span(name, attributes=given):
+                pass
+    rank = traced().one("rank 0")
+    assert [(s.name, s.attributes.keys() & given, s["train.step"]) for s in rank.children] == [
+        (name, {"train.step"}, 1) for name in ("rank_", "(other)")
+    ]
+    assert {"rank_", "(other)"} < {row["phase"] for row in report(traced.folder)["phases"]}
 
 
 def test_a_tensor_is_read_as_it_was_when_given(traced):

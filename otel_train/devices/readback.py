@@ -1,6 +1,8 @@
 """Brings tensors to the host without stalling it: `.item()` would drain the device's queue."""
 
+import sys
 from collections import deque
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from otel_train.devices import backends
@@ -24,9 +26,19 @@ class Late:
         if self.host is None:
             raise NotReadError
         try:
-            return self.host.numpy()
-        except TypeError:  # NumPy has no bfloat16 or float8.
-            return self.host.float().numpy()
+            try:
+                return self.host.numpy()
+            except TypeError:  # NumPy has no bfloat16 or float8.
+                return self.host.float().numpy()
+        except (RuntimeError, TypeError):  # It is fake, sparse, quantised or from inside vmap.
+            raise NotReadError from None
+
+
+def _unseen() -> AbstractContextManager[object]:
+    """Hides our copies from dispatch modes. Selective checkpointing would replay one as the user's own result."""
+    torch = sys.modules["torch"]
+    in_a_mode = torch._C._len_torch_dispatch_stack()
+    return torch.utils._python_dispatch._disable_current_modes() if in_a_mode else nullcontext()
 
 
 class Readback:
@@ -34,6 +46,10 @@ class Readback:
         self.waiting: deque[tuple[Late, Any, Any]] = deque()
 
     def read(self, tensor: Any, *, may_touch_device: bool) -> Late:
+        with _unseen():
+            return self._read(tensor, may_touch_device)
+
+    def _read(self, tensor: Any, may_touch_device: bool) -> Late:
         tensor = tensor.detach() if tensor.requires_grad else tensor
         if hasattr(tensor, "placements"):
             if not all(placement.is_replicate() for placement in tensor.placements):
@@ -63,6 +79,11 @@ class Readback:
 
     def poll(self) -> None:
         """Call it on the training thread."""
+        if self.waiting:
+            with _unseen():
+                self._poll()
+
+    def _poll(self) -> None:
         while self.waiting:
             late, tensor, copied = self.waiting[0]
             if copied is None:

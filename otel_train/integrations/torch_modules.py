@@ -91,7 +91,8 @@ def model_call(recorder: Recorder, call: Call) -> Around:
     # Other threads do the work of a span that is open already: checkpointing's recomputation, DataParallel's
     # replicas, continuous batching.
     elsewhere = recorder.backward is not None or (outer is None and not recorder.on_training_thread())
-    if elsewhere or not recorder.in_training() or phase not in _OBSERVED or torch.compiler.is_compiling():
+    making_a_graph = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    if elsewhere or making_a_graph or not recorder.in_training() or phase not in _OBSERVED:
         with unobserved():
             yield
         return
@@ -109,7 +110,10 @@ def model_call(recorder: Recorder, call: Call) -> Around:
             _Trained.model, _Trained.mode = ref(module), module.training
     with _span_for(outer, module, model, learns) as span:
         work = None
-        if span.trace is not None and not model.is_shell:
+        if torch._C._are_functorch_transforms_active():
+            # vmap hides the batch's dimension.
+            span.measure(lambda: {names.FLOPS_UNKNOWN: "a model ran under a torch.func transform"})
+        elif span.trace is not None and not model.is_shell:
             work = Pass.of(model, call.args[1:], call.kwargs, span.trace.read)
         if work is None and (model.is_shell or model.is_pretrained):
             yield  # The calls that it makes are the ones to measure.

@@ -18,6 +18,9 @@ from otel_train.work import rates
 if TYPE_CHECKING:
     from otel_train.recording.run import Run
 
+# Readers place a span by these, so a user's attribute does not replace them.
+_FILED_BY = (names.PHASE, names.STEP, names.RUN_ID)
+
 
 class Shipment:
     """A trace, or a span that outlived its trace, on its way out."""
@@ -80,7 +83,7 @@ class Shipment:
         if span.measures:
             attributes.update(_finish_all(_measure(span)))
         if span.attributes:
-            attributes = {**attributes, **_finish_all(span.attributes), names.PHASE: span.phase}
+            attributes.update(_finish_all({k: v for k, v in span.attributes.items() if k not in _FILED_BY}))
             if names.FLOPS in span.attributes:
                 attributes.pop(names.FLOPS_UNKNOWN, None)
                 if type(attributes.get(names.FLOPS)) is int:

@@ -216,7 +216,8 @@ class Recorder:
             )
             known = phase in names.PHASES or any(phase == seen for seen, _ in self._names)
             phase, target = phase if known else OTHER, OTHER
-        word = values.text(phase, MAX_NAME_LENGTH)
+        word = values.text(phase, MAX_NAME_LENGTH) or OTHER
+        word += "_" * (word == names.RANK_SPAN)  # Readers would take it for the span of the whole rank.
         label = None if target is None or target == "" else values.text(target, MAX_NAME_LENGTH)
         entry = self.beacon.offset(names.span_name(word, label)), word, label
         if isinstance(phase, str) and isinstance(target, str | int | None):

@@ -114,7 +114,7 @@ class Span:
     @never_compiled
     def set_attribute(self, key: str, value: object) -> None:
         """A one-element tensor is read later, with no stall."""
-        if self.trace is None:
+        if self.trace is None or key == "":
             return
         if self.attributes is None:
             self.attributes = {}

@@ -26,12 +26,12 @@ def hold(value: Any, read: Callable[[Any], Late]) -> Any:
         return [_kind(item) if isinstance(item, list | tuple) else hold(item, read) for item in value[:MAX_ITEMS]]
     if hasattr(value, "detach") and hasattr(value, "numel"):
         return read(value) if value.numel() == 1 else f"<tensor of shape {list(value.shape)}>"
-    if type(value).__module__ == "numpy" and hasattr(value, "size"):
-        return hold(value.item() if value.size == 1 else value.ravel()[: MAX_ITEMS + 1].tolist(), read)
     if isinstance(value, bool):
         return value
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if type(value).__module__ == "numpy" and hasattr(value, "size"):
+        return hold(value.item() if value.size == 1 else value.ravel()[: MAX_ITEMS + 1].tolist(), read)
     return str(value) if type(value).__module__ == "torch" else _kind(value)
 
 
@@ -62,4 +62,4 @@ def finish(value: Any) -> Any:
         kinds = set(map(type, items))
         # OpenTelemetry's arrays hold one type.
         return items if len(kinds) < 2 else list(map(float if kinds == {int, float} else str, items))
-    return value
+    return value if kind in (str, int, bool) else _kind(value)

@@ -27,7 +27,7 @@ _MEDIA = ("pixel_values", "pixel_values_videos", "input_features")
 
 
 def _is_matrix(value: Any) -> bool:
-    return getattr(value, "ndim", None) == 2 and hasattr(value, "detach")
+    return getattr(value, "ndim", None) == 2 and hasattr(value, "detach") and not value.is_nested
 
 
 def _flops(cost: Cost | str, load: Load, share: int, *, backward: bool = False) -> Attributes:

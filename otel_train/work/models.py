@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary, ref
 
 from otel_train.devices import backends
 from otel_train.work.flops import Cost
-from otel_train.work.structure import UncountableError, cost_of, shape_of
+from otel_train.work.structure import UncountableError, cost_of, is_lazy, shape_of
 
 _WRAPPERS = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine", "FullyShardedDataParallel")
 # Rates are for one device.
@@ -33,6 +33,7 @@ class Model:
         adapters = (module for module in model.modules() if "base_layer" in module._modules)
         self._adapter = next((ref(layer) for layer in adapters if layer is not model), lambda: None)
         self._costs: dict[object, Cost | str] = {}
+        self.is_lazy = any(map(is_lazy, model.parameters()))
         self.parameters = sum(math.prod(shape_of(weight)) for weight in model.parameters())
         config = getattr(model, "config", None)
         self.pad = getattr(config, "pad_token_id", None)
@@ -78,6 +79,8 @@ class Model:
 
     def _read_cost(self) -> Cost | str:
         model = self._model()
+        if self.is_lazy:
+            return "the model has lazy layers that have not run yet"
         if "prompt_encoder" in getattr(model, "_modules", ()):
             return "the model adds virtual tokens to its input"
         if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
@@ -112,6 +115,6 @@ _known: WeakKeyDictionary[Any, Model] = WeakKeyDictionary()
 def model_of(module: Any) -> Model:
     module = unwrap(module)
     model = _known.get(module)
-    if model is None:
+    if model is None or model.is_lazy:
         model = _known[module] = Model(module)
     return model

@@ -46,8 +46,15 @@ def cost_of(model: Any) -> Cost:
 
 def shape_of(parameter: Any) -> tuple[int, ...]:
     """The whole weight's shape, also where ZeRO-3 or quantisation holds it in another."""
+    if is_lazy(parameter):
+        return (0,)
     packed = getattr(getattr(parameter, "quant_state", None), "shape", None)
     return tuple(getattr(parameter, "ds_shape", None) or packed or parameter.shape)
+
+
+def is_lazy(parameter: Any) -> bool:
+    """Whether it gets its shape only at its module's first call."""
+    return hasattr(parameter, "cls_to_become")
 
 
 def _features(module: Any) -> tuple[int, int] | None:
