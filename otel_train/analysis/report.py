@@ -108,7 +108,7 @@ class Report:
     step_p95_seconds: float | None
     rates: Rates
     peak_memory_bytes: float | None
-    overhead: float | None  # Tracing's CPU seconds for each second of a step.
+    overhead: float | None  # Tracing's seconds, on all threads, for each second of a step.
     phases: list[Phase]
     stages: list[Stage]
     parameters: dict[str, int]

@@ -132,4 +132,4 @@ def facts(report: Report) -> Iterator[str]:
     for profile in report.profiles[-8:]:
         yield f"Profile of step {profile.step}, rank {profile.rank}, for Perfetto: {profile.path}"
     if report.overhead is not None:
-        yield f"Tracing cost {report.overhead:.2%} of the step time, in CPU time."
+        yield f"Tracing cost {report.overhead:.2%} of the step time, all threads counted."

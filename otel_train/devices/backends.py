@@ -22,11 +22,6 @@ def module_of(kind: str) -> Any:
     return module if getattr(module, "is_initialized", lambda: True)() else None
 
 
-def kind_of(tensor: Any) -> str:
-    """The flags answer in a tenth of the time that making a `torch.device` takes."""
-    return CPU if tensor.is_cpu else "cuda" if tensor.is_cuda else str(tensor.device.type)
-
-
 def is_known(kind: str) -> bool:
     torch = sys.modules.get("torch")
     return kind in (CPU, "xla") or torch is None or hasattr(getattr(torch, kind, None), "synchronize")

@@ -210,7 +210,7 @@ class Pipeline:
                 self._sender.send(pieces if pieces and chosen == whole.spans else chunks(Batch(whole.resource, chosen)))
 
     def _cost(self) -> float:
-        """CPU seconds that tracing has taken so far. Call it on the export thread."""
+        """Seconds in hooks so far, and of CPU on our threads. Call it on the export thread."""
         return time.thread_time() + self._hooks_cost() + (self._sender.cpu_seconds if self._sender else 0.0)
 
     def _count_losses(self) -> dict[str, int]:

@@ -100,7 +100,7 @@ class Model:
                 return {"bf16": "bfloat16", "fp16": "float16", "fp8": "float8"}[mixed]
         policy = model._get_fsdp_state()._mp_policy if hasattr(model, "_get_fsdp_state") else None
         weight = self.weight
-        return backends.matmul_dtype(backends.kind_of(weight), getattr(policy, "param_dtype", None) or weight.dtype)
+        return backends.matmul_dtype(weight.device.type, getattr(policy, "param_dtype", None) or weight.dtype)
 
 
 def _tensor_ranks(weight: Any) -> int:
