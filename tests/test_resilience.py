@@ -72,21 +72,21 @@ def test_a_bad_collector(train, tmp_path, collector, monkeypatch):
 
 
 @slow
-def test_sending_resumes_after_a_collector_restarts(train):
+def test_sending_resumes_after_a_collector_restarts(train, tmp_path):
     with ThreadPoolExecutor(1) as pool:
         with servers.Endpoint() as first:
-            job = pool.submit(
-                train,
-                warning="Cannot deliver",
-                PACE=1.5,
-                OTEL_EXPORTER_OTLP_ENDPOINT=first.url,
-                OTEL_EXPORTER_OTLP_TIMEOUT=2000,
-            )
-            until(lambda: first.requests)
-        time.sleep(5)
+            job = pool.submit(train, "restart", "Cannot deliver", OTEL_EXPORTER_OTLP_ENDPOINT=first.url)
+            until(lambda: (tmp_path / "sent").exists())
+        (tmp_path / "down").touch()
+        until(lambda: (tmp_path / "warned").exists())
         with servers.Endpoint(port=first.port) as second:
+            until(lambda: second.requests)  # The job is idle, and has asked for no flush.
+            (tmp_path / "back").touch()
             job.result()
-    assert [step["train.step"] for step in second.spans.steps()][-3:] == [6, 7, 8]
+    assert [[step["train.step"] for step in server.spans.steps()] for server in (first, second)] == [
+        [1, 2],
+        [3, 4, 5, 6, 7, 8],
+    ]
 
 
 def test_the_send_queue_is_bounded_and_counts_what_it_drops(traced, endpoint, warnings, monkeypatch):

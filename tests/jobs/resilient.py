@@ -8,10 +8,23 @@ import shutil
 import signal
 import sys
 import time
+from pathlib import Path
 
 import torch
 
 import otel_train
+
+
+def await_true(probe):
+    deadline = time.monotonic() + 90
+    while not probe() and time.monotonic() < deadline:
+        time.sleep(0.05)
+
+
+def tell_and_await(ours, the_tests):
+    Path(ours).touch()
+    await_true(Path(the_tests).exists)
+
 
 event = sys.argv[1]
 random.seed(0)
@@ -23,7 +36,7 @@ for number in range(1, 9):
     with otel_train.step():
         with otel_train.span("forward"):
             weights += torch.randn(8) * random.random()
-            time.sleep(float(os.environ.get("PACE", 0.03)))
+            time.sleep(0.03)
             if number == 4 and event == "fork" and (child := os.fork()):
                 os.waitpid(child, 0)
                 child = None
@@ -45,6 +58,12 @@ for number in range(1, 9):
             for index in range(2000 - 10):
                 with otel_train.span("tool", f"call-{number}-{index}"):
                     pass
+    if number == 2 and event == "restart":
+        otel_train.flush()
+        tell_and_await("sent", "down")
+    if number == 5 and event == "restart":
+        await_true(lambda: otel_train.faults.warnings)
+        tell_and_await("warned", "back")
     if number == 3 and event == "folder deleted":
         otel_train.flush()
         shutil.rmtree("otel-train-runs")
