@@ -128,7 +128,7 @@ def test_clocks_five_seconds_apart_change_no_finding(tmp_path):
     run([*launcher(2), *DDP, "optimizer=0.2", "skew=5", "later=1"], tmp_path)
     root = shared_traces(tmp_path)[2]
     assert (root.one("rank 1").start - root.one("rank 0").start) / 1e9 == pytest.approx(5, abs=0.5)
-    assert root.one("rank 0").find("wait async")
+    assert {"wait async", "wait future"} < set(root.one("rank 0").outline)
     result = report(tmp_path / "otel-train-runs")
     assert faults(result) == [("straggler", 1, "optimizer", "SGD")]
     assert result["findings"][0]["seconds"] == pytest.approx(0.2, rel=0.2)

@@ -107,6 +107,7 @@ HOOKS = [
         for module in ("", "distributed_c10d.")
     ),
     Hook("torch", "distributed.Work.wait", _collective("async", counts=False), optional=True),
+    Hook("torch", "_C.Future.wait", _collective("future", counts=False), optional=True),
     Hook("torch", "nn.parallel.DistributedDataParallel._sync_buffers", _collective("buffers")),
     Hook("torch", "nn.parallel.DistributedDataParallel._pre_forward", ddp_forward),
     Hook(

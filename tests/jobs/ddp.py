@@ -69,6 +69,7 @@ for step in range(1, int(options.get("steps", 6)) + 1):  # noqa: B007
     if "later" in options:
         work = dist.all_reduce(torch.ones(1), async_op=True)
         work.wait()
+        dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()
     optimizer.step()
     time.sleep(float(options.get("pace", 0)))
 dist.barrier()
