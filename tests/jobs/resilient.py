@@ -14,19 +14,9 @@ import torch
 
 import otel_train
 
-
-def await_true(probe):
-    deadline = time.monotonic() + 90
-    while not probe() and time.monotonic() < deadline:
-        time.sleep(0.05)
-
-
-def tell_and_await(ours, the_tests):
-    Path(ours).touch()
-    await_true(Path(the_tests).exists)
-
-
 event = sys.argv[1]
+if event == "restart":  # It loads the command line too, which the other jobs must do without.
+    from tests.support.processes import until
 random.seed(0)
 torch.manual_seed(0)
 if event == "no exporter":
@@ -60,10 +50,12 @@ for number in range(1, 9):
                     pass
     if number == 2 and event == "restart":
         otel_train.flush()
-        tell_and_await("sent", "down")
+        Path("sent").touch()
+        until(lambda: Path("down").exists())
     if number == 5 and event == "restart":
-        await_true(lambda: otel_train.faults.warnings)
-        tell_and_await("warned", "back")
+        until(lambda: otel_train.faults.warnings)
+        Path("warned").touch()
+        until(lambda: Path("back").exists())
     if number == 3 and event == "folder deleted":
         otel_train.flush()
         shutil.rmtree("otel-train-runs")
