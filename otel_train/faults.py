@@ -32,6 +32,14 @@ def collected() -> Iterator[list[str]]:
 
 def report(site: str, error: BaseException) -> None:
     """Warn of an error in our own code. Its message stays out, since it can quote the user's data."""
+    if type(error).__name__ == "AcceleratorError":
+        # After a kernel has failed, every call to the driver does, and ours may be the first.
+        warn_once(
+            "device error",
+            "The device reports an error, so spans are now timed by the host. It usually comes from one of the "
+            "program's kernels, and the program's next use of the device will raise it.",
+        )
+        return
     frame = error.__traceback__
     while frame and frame.tb_next:
         frame = frame.tb_next

@@ -9,7 +9,7 @@ import torch
 import otel_train
 from otel_train import span, step
 from tests.support.devices import Cuda, Simulated
-from tests.support.processes import python, report
+from tests.support.processes import faults, python, report
 
 
 @pytest.fixture(params=["npu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -167,6 +167,31 @@ def test_a_device_that_fails_costs_one_warning_and_leaves_host_times(traced, npu
     assert otel_train.flush(5)
     assert [rank["train.timing"] for rank in traced().steps()] == ["host", "host"]
     assert len(warnings()) == 1
+
+
+def test_an_error_of_the_programs_own_kernel_is_not_called_ours_and_its_crash_is_recorded(traced, npu, warnings):
+    def fail(*_):
+        raise torch.AcceleratorError("CUDA error: device-side assert triggered")
+
+    class Broken:
+        __bool__ = fail
+
+    def train():
+        with step(), span("backward") as current:
+            current.set_attribute("loss", npu.scalar(1.0))
+            # From now on, every call to the driver fails.
+            npu.Event.query = npu.Event.record = fail
+            npu.capturing = Broken()
+            fail()
+
+    traced.start(device="npu")
+    two_phases(npu)
+    with pytest.raises(torch.AcceleratorError):
+        train()
+    assert len(traced().steps()) == 2
+    assert faults(report(traced.folder)) == [("crash", 0, "backward", None)]
+    (warning,) = warnings()
+    assert "The device" in warning
 
 
 REGISTERED = """

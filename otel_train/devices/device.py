@@ -63,7 +63,11 @@ class Device:
         (self._stream if hasattr(self._stream, "synchronize") else self.module).synchronize()
 
     def capturing(self) -> bool:
-        return bool(self._capturing())
+        try:
+            return bool(self._capturing())
+        except Exception as error:
+            self._give_up(error)
+            return False
 
     def mark(self) -> Mark | None:
         """None where only the host's clock can be had."""
@@ -76,9 +80,13 @@ class Device:
             self.last_mark = self.clock.mark()
             return self.last_mark
         except Exception as error:
-            report("Device timing", error)
-            self.clock = self.last_mark = None
+            self._give_up(error)
             return None
+
+    def _give_up(self, error: Exception) -> None:
+        report("Device timing", error)
+        self.clock = self.last_mark = None
+        self._capturing = bool
 
     def memory(self) -> tuple[int | None, int | None]:
         return backends.memory(self.type, self.module, self._index)

@@ -79,16 +79,22 @@ class Readback:
 
     def poll(self) -> None:
         """Call it on the training thread."""
-        if self.waiting:
+        if not self.waiting:
+            return
+        try:
             with _unseen():
                 self._poll()
+        except Exception:
+            while self.waiting:  # They will never arrive.
+                self.waiting.pop()[0].done = True
+            raise
 
     def _poll(self) -> None:
         while self.waiting:
             late, tensor, copied = self.waiting[0]
             if copied is None:
-                self.waiting.popleft()
                 self._copy(late, tensor)
+                self.waiting.popleft()
             elif copied.query():
                 self.waiting.popleft()
                 # Freeing pinned memory touches the device, so the export thread gets a plain copy.

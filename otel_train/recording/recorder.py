@@ -301,12 +301,13 @@ class Recorder:
     def shutdown(self, error: BaseException | None = None, timeout: float = 2.5) -> None:
         start = time.monotonic()
         step, failure = self.steps.trace, failure_of(error) or self.steps.final_failure()
-        for span in [*reversed(step.spans if step else ()), *reversed(list(self.left_open.values()))]:
-            if span.recorder is self and not (step and span is step.root):
-                span.set_attribute(names.UNFINISHED, True)
-                self.close(span)
-        self.steps.end(failure)
-        self._wait_for_device(start + timeout / 2)
+        with contained("Ending the last step"):
+            for span in [*reversed(step.spans if step else ()), *reversed(list(self.left_open.values()))]:
+                if span.recorder is self and not (step and span is step.root):
+                    span.set_attribute(names.UNFINISHED, True)
+                    self.close(span)
+            self.steps.end(failure)
+            self._wait_for_device(start + timeout / 2)
         self.run.stop(start + timeout, failure)
 
     def abandon(self) -> None:
