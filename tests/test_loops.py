@@ -70,8 +70,10 @@ def test_validation_stays_in_the_step_before_it_and_out_of_its_totals(traced):
     assert "eval" in [phase["phase"] for phase in report(traced.folder)["phases"]]
 
 
-def test_a_step_that_the_scaler_skips_is_a_step(traced):
-    (model, optimizer), scaler = learner(), torch.amp.GradScaler("cpu")
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_step_that_the_scaler_skips_is_a_step(traced, fused):
+    model, scaler = torch.nn.Linear(4, 4), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters(), fused=fused)
     for size in (1.0, float("inf"), 1.0):
         scaler.scale(model(torch.ones(4)).sum() * size).backward()
         scaler.step(optimizer)

@@ -73,7 +73,11 @@ def optimizer_step(recorder: Recorder, call: Call) -> Around:
     if not recorder.on_training_thread() or recorder.backward is not None:
         return  # One optimizer for each weight, run from gradient hooks: that is part of backward.
     if not callable(closure):
-        with optimizer_span(recorder, optimizer):
+        with optimizer_span(recorder, optimizer) as span:
+            # A scaler leaves it to a fused optimizer to skip the update, on the device.
+            if (found := vars(optimizer).get("found_inf")) is not None and span.trace is not None:
+                overflows = span.trace.read(found)
+                span.measure(lambda: {names.SKIPPED: True} if overflows.host is not None and overflows.get() else {})
             yield
         return
 
@@ -90,7 +94,7 @@ def optimizer_step(recorder: Recorder, call: Call) -> Around:
 
 
 def scaled_step(recorder: Recorder, call: Call) -> Around:
-    """When gradients overflow, the scaler never calls the optimizer. That is a step all the same."""
+    """When gradients overflow, the scaler may never call the optimizer. That is a step all the same."""
     optimizer = call.get(1, "optimizer")
     if not isinstance(optimizer, torch.optim.Optimizer) or hasattr(optimizer, "gradient_state"):
         return
