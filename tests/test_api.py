@@ -125,6 +125,18 @@ def test_odd_names_and_values_cost_no_step(traced):
     assert {"rank_", "(other)"} < {row["phase"] for row in report(traced.folder)["phases"]}
 
 
+def test_nor_do_odd_step_numbers_keys_and_profiles(traced, warnings):
+    class Unprintable:
+        __str__ = None
+
+    for number, operators in ((10**30, 7), (float("inf"), ["no row"])):
+        with step(number) as current:
+            current.set_attributes({Unprintable(): 1, "train.profile.path": "x", "train.profile.operators": operators})
+    assert [rank["train.step"] for rank in traced().steps()] == [1, 2]
+    assert [profile["operators"] for profile in report(traced.folder)["profiles"]] == [[], []]
+    assert "whole number" in warnings()[0]
+
+
 def test_a_tensor_is_read_as_it_was_when_given(traced):
     total = torch.tensor(1.0)
     with step() as current:

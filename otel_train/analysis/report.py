@@ -1,5 +1,6 @@
 """Everything that a report says, as plain data. Its fields are the keys of `report --json`: add, never rename."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -160,8 +161,8 @@ def build(run: Run) -> Report:
             for part, work in sorted(run.outside.items(), key=lambda item: -item[1].seconds)
         ],
         profiles=[
-            ProfileEntry(p.step, p.rank, p.path, [_operator(text) for text in p.operators])
-            for p in sorted(run.profiles)
+            ProfileEntry(p.step, p.rank, p.path, _operators(p.operators))
+            for p in sorted(run.profiles, key=lambda p: (p.step, p.rank))
         ],
         notes=list(notes(run, total)),
     )
@@ -234,6 +235,7 @@ def _parameters(run: Run) -> dict[str, int]:
     return models
 
 
-def _operator(text: str) -> Operator:
-    seconds, calls, name = text.split(" ", 2)
-    return Operator(name, int(calls), float(seconds))
+def _operators(texts: object) -> list[Operator]:
+    """A user may have put anything in the attribute."""
+    rows = [re.fullmatch(r"(\d+\.\d+) (\d+) (.+)", str(text)) for text in texts] if isinstance(texts, list) else []
+    return [Operator(row[3], int(row[2]), float(row[1])) for row in rows if row]

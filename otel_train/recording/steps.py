@@ -107,8 +107,10 @@ class Steps:
         self.manual, self.due = True, False
         try:
             number = None if number is None else int(number)
-        except (TypeError, ValueError):
-            warn_once("step number", f"step() takes a whole number, not a {type(number).__name__}.")
+            if number is not None and abs(number) >= 2**62:
+                raise OverflowError
+        except (TypeError, ValueError, OverflowError):
+            warn_once("step number", f"step() takes a whole number below 2**62, not this {type(number).__name__}.")
             number = None
         self._open(root, number, None)
         root.recorder = self._recorder

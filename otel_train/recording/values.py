@@ -40,7 +40,10 @@ def _kind(value: object) -> str:
 
 
 def text(value: object, limit: int = MAX_TEXT) -> str:
-    whole = str(value)
+    try:
+        whole = str(value)
+    except Exception:
+        return _kind(value)
     if len(whole) > limit:
         warn_once("long text", f"A text of {len(whole):,} characters was cut to {limit:,}.")
         whole = f"{whole[: limit - 32]}... ({len(whole) - limit + 32} more)"
