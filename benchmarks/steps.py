@@ -23,21 +23,35 @@ from otel_train.recording import span
 from tests.support import tiny
 
 WARM_UP = 2
+ON_GPU = torch.cuda.is_available()
+PLACE = {"use_cpu": not ON_GPU, "bf16": ON_GPU}
+
+
+def llama(width: int, layers: int) -> torch.nn.Module:
+    shape = {"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": layers}
+    if not ON_GPU:
+        return tiny.model(**shape)
+    with torch.device("cuda"):
+        model = tiny.model(**shape, num_attention_heads=max(width // 128, 2))
+    model.set_attn_implementation("sdpa")
+    return model
 
 
 def grpo(folder: Path, steps: int) -> transformers.Trainer:
-    model = tiny.model(hidden_size=256, intermediate_size=768, num_hidden_layers=4)
-    return tiny.grpo(folder, policy=model, max_steps=steps, per_device_train_batch_size=8, max_completion_length=15)
+    model, length = (llama(1024, 16), 10) if ON_GPU else (llama(256, 4), 15)
+    options = {"per_device_train_batch_size": 8, "max_completion_length": length}
+    return tiny.grpo(folder, policy=model, max_steps=steps, **options, **PLACE)
 
 
 def sft(folder: Path, steps: int) -> transformers.Trainer:
-    model = tiny.model(hidden_size=256, intermediate_size=768, num_hidden_layers=4)
-    return tiny.sft(folder, model, trainer={"train_dataset": tiny.texts(length=96)}, max_steps=steps)
+    model, length, rows = (llama(2048, 16), 1000, 10) if ON_GPU else (llama(256, 4), 96, 4)
+    data = {"train_dataset": tiny.texts(16 * rows, length)}
+    return tiny.sft(folder, model, trainer=data, max_steps=steps, per_device_train_batch_size=rows, **PLACE)
 
 
 def small(folder: Path, steps: int) -> transformers.Trainer:
-    model = tiny.model(hidden_size=16, intermediate_size=16, num_hidden_layers=1)
-    return tiny.sft(folder, model, max_steps=steps, per_device_train_batch_size=1, gradient_checkpointing=False)
+    options = {"per_device_train_batch_size": 1, "gradient_checkpointing": False}
+    return tiny.sft(folder, llama(16, 1), max_steps=steps, **options, **PLACE)
 
 
 def own_seconds() -> float:
@@ -52,15 +66,21 @@ def own_seconds() -> float:
 
 class Clock(transformers.TrainerCallback):
     def __init__(self) -> None:
-        self.marks: list[tuple[float, float]] = []
+        self.marks: list[tuple[float, ...]] = []
 
     def on_step_end(self, _: object, state: transformers.TrainerState, *__: object, **___: object) -> None:
         if state.global_step in (WARM_UP, state.max_steps):
-            self.marks.append((own_seconds(), time.process_time()))
+            if ON_GPU:
+                torch.cuda.synchronize()
+            if not self.marks:
+                self.marks.append((own_seconds(), time.process_time(), time.perf_counter()))
+            else:  # Training does not wait for the last delivery, so that is no part of its elapsed time.
+                ended = time.perf_counter()
+                self.marks.append((own_seconds(), time.process_time(), ended))
 
 
-def train(make: Callable, steps: int, mode: str) -> tuple[float, float]:
-    """Seconds a step: tracing's own, and the process's."""
+def train(make: Callable, steps: int, mode: str) -> list[float]:
+    """Seconds a step: tracing's own, the process's CPU, and elapsed."""
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(None):
         if mode == "traced":
             otel_train.instrument(dir=folder)
@@ -69,8 +89,7 @@ def train(make: Callable, steps: int, mode: str) -> tuple[float, float]:
         with torch.profiler.profile() if mode == "profiled" else contextlib.nullcontext():
             trainer.train()
         otel_train.uninstrument()
-    own, whole = ((after - before) / steps for before, after in zip(*clock.marks, strict=True))
-    return own, whole
+    return [(after - before) / steps for before, after in zip(*clock.marks, strict=True)]
 
 
 def module_calls(make: Callable) -> float:
@@ -98,19 +117,26 @@ def wrapper_seconds() -> float:
     return median(a - b for a, b in zip(*alternate(lambda: call(True), lambda: call(False), rounds=7), strict=True))
 
 
-wrapper = max(wrapper_seconds(), 0)
-for name, make, steps in (("GRPO", grpo, 48), ("SFT", sft, 48), ("Small SFT", small, 1000)):
+def compare(name: str, make: Callable, steps: int, wrapper: float, target: str = "") -> None:
     # Long enough for the sender's usual batches. The profiler keeps all it sees, so its runs are shorter.
-    lengths = {"plain": steps // 3, "traced": steps, "profiled": steps // 3}
+    lengths = {"plain": steps // 3, "traced": steps, "profiled": steps // 6}
     results = alternate(*(partial(train, make, length, mode) for mode, length in lengths.items()), rounds=5)
-    (_, plain), (own, traced), (_, profiled) = (zip(*found, strict=True) for found in results)
+    (_, _, plain), (own, cpu, traced), (_, _, profiled) = (zip(*found, strict=True) for found in results)
     through_wrapper = wrapper * module_calls(make)
     cost = [seconds + through_wrapper for seconds in own]
-    share = ratio(cost, [whole - part for whole, part in zip(traced, cost, strict=True)], ".2%")
+    share = ratio(cost, [whole - part for whole, part in zip(cpu, cost, strict=True)], ".2%")
     show(
-        f"{name} step of {median(plain) * 1e3:.0f} ms: tracing, from its parts",
-        f"{share}, {median(cost) * 1e3:.1f} ms",
-        "0.5%" * (make is not small),
+        f"{name} step of {median(plain) * 1e3:.0f} ms: tracing's share of the CPU",
+        f"{share}, {median(cost) * 1e3:.2f} ms",
+        target,
     )
-    show("  tracing, traced against plain", ratio(traced, plain, "+.1%", less=1))
-    show("  torch.profiler, profiled against plain", ratio(profiled, plain, "+.1%", less=1))
+    show("  step time, traced against plain", ratio(traced, plain, "+.1%", less=1))
+    show("  step time, torch.profiler against plain", ratio(profiled, plain, "+.1%", less=1))
+
+
+if __name__ == "__main__":
+    wrapper = max(wrapper_seconds(), 0)
+    show("Trainers run on", torch.cuda.get_device_name() if ON_GPU else "the CPU")
+    compare("GRPO", grpo, 48, wrapper, "0.5%")
+    compare("SFT", sft, 48, wrapper, "0.5%")
+    compare("Small SFT", small, 600, wrapper)

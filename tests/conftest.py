@@ -60,6 +60,11 @@ def jaeger(tmp_path_factory):
         yield server
 
 
+def pytest_collection_modifyitems(items):
+    """Once this process has initialised CUDA, a span that is shown no model is timed on it."""
+    items.sort(key=lambda item: item.get_closest_marker("gpu") is not None)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

@@ -189,7 +189,7 @@ def test_a_restart_keeps_the_run_and_reuses_no_trace_id(tmp_path):
 
 @pytest.mark.slow
 def test_sharded_weights_count_in_full_and_a_shared_batch_once(tmp_path):
-    run([*launcher(2), "-m", "tests.jobs.sharded"], tmp_path)
+    run([*launcher(2), "-m", "tests.jobs.sharded", "cpu"], tmp_path)
     expected = sum(oracle.training(tiny.model(), [list(range(2, 10))]))
     fsdp, tensor = (spans.read(tmp_path / "otel-train-runs" / name).steps()[1] for name in ("fsdp", "tensor"))
     assert fsdp.outline == ["forward", "backward", "optimizer SGD"]

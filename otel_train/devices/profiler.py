@@ -49,7 +49,11 @@ class Capture:
         self._profile.export_chrome_trace(str(path))
         if not hasattr(self._profile, "key_averages"):
             return []
-        rows = [row for row in self._profile.key_averages() if "::" in row.key]
-        measure = "self_device_time_total" if any(r.self_device_time_total for r in rows) else "self_cpu_time_total"
+        # An operator's row has its kernels' time, so their own rows would count it twice.
+        rows = [row for row in self._profile.key_averages() if row.device_type.name == "CPU"]
+        if on_device := [row for row in rows if row.self_device_time_total and not row.is_user_annotation]:
+            rows, measure = on_device, "self_device_time_total"
+        else:
+            rows, measure = [row for row in rows if "::" in row.key], "self_cpu_time_total"
         rows.sort(key=lambda row: -getattr(row, measure))
         return [f"{getattr(row, measure) / 1e6:.6f} {row.count} {row.key[:100]}" for row in rows[:_TOP]]

@@ -14,6 +14,7 @@ from tests.jobs.faults import cause
 options = dict(argument.split("=") for argument in sys.argv[1:] if "=" in argument and not argument.startswith("-"))
 rank = int(os.environ.get("RANK") or os.environ["SLURM_PROCID"])
 size = int(os.environ.get("WORLD_SIZE") or os.environ["SLURM_NTASKS"])
+device = options.get("device", "cpu")
 restarts = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
 
 
@@ -57,19 +58,19 @@ if restarts:
         if "cpu//" in key:
             store.delete_key(key)
     store.set("cleaned", "") if rank == 0 else store.wait(["cleaned"])
-dist.init_process_group("gloo", rank=rank, world_size=size)
-model = torch.nn.parallel.DistributedDataParallel(Net())
+dist.init_process_group("nccl" if device == "cuda" else "gloo", rank=rank, world_size=size)
+model = torch.nn.parallel.DistributedDataParallel(Net().to(device))
 optimizer = SGD(model.parameters(), lr=0.01)
 for step in range(1, int(options.get("steps", 6)) + 1):  # noqa: B007
     for context in [model.no_sync] * ("no_sync" in options) + [contextlib.nullcontext]:
         with context():
-            model(torch.randn(4, 8)).square().sum().backward()
+            model(torch.randn(4, 8, device=device)).square().sum().backward()
     for _ in range(int(options.get("burst", 0))):
-        dist.all_reduce(torch.ones(1))
+        dist.all_reduce(torch.ones(1, device=device))
     if "later" in options:
-        work = dist.all_reduce(torch.ones(1), async_op=True)
+        work = dist.all_reduce(torch.ones(1, device=device), async_op=True)
         work.wait()
-        dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()
+        dist.all_reduce(torch.ones(1, device=device), async_op=True).get_future().wait()
     optimizer.step()
     time.sleep(float(options.get("pace", 0)))
 dist.barrier()

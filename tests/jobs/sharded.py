@@ -1,4 +1,6 @@
-"""A tiny Llama under FSDP2, and then under tensor parallelism, in a plain loop."""
+"""A tiny Llama under FSDP2, and then under tensor parallelism, in a plain loop. The argument is the device."""
+
+import sys
 
 import torch
 from torch.distributed.device_mesh import init_device_mesh
@@ -8,23 +10,25 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import otel_train
 from tests.support import tiny
 
+DEVICE = sys.argv[1]
+
 
 def train(name, model):
     otel_train.instrument(run_id=name)
-    optimizer, ids = torch.optim.SGD(model.parameters(), foreach=False), torch.arange(2, 10)[None]
+    optimizer, ids = torch.optim.SGD(model.parameters(), foreach=False), torch.arange(2, 10, device=DEVICE)[None]
     for _ in range(3):
         model(ids, labels=ids).loss.backward()
         optimizer.step()
     otel_train.uninstrument()
 
 
-torch.distributed.init_process_group("gloo")
-model, mesh = tiny.model(), init_device_mesh("cpu", (2,))
+torch.distributed.init_process_group("nccl" if DEVICE == "cuda" else "gloo")
+model, mesh = tiny.model().to(DEVICE), init_device_mesh(DEVICE, (2,))
 for module in (*model.model.layers, model):
     fully_shard(module, mesh=mesh)
 train("fsdp", model)
 
-model, mesh = tiny.model(), init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
+model, mesh = tiny.model().to(DEVICE), init_device_mesh(DEVICE, (2,), mesh_dim_names=("tp",))
 for layer in model.model.layers:
     parallelize_module(
         layer.mlp, mesh, {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel(), "down_proj": RowwiseParallel()}

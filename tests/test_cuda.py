@@ -1,0 +1,171 @@
+"""Real trainers and loops on a CUDA device."""
+
+import json
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from otel_train import span, step
+from tests.support import oracle, tiny
+from tests.support.devices import Cuda
+from tests.support.processes import report
+
+pytestmark = pytest.mark.gpu
+
+ON_CUDA = {"use_cpu": False, "bf16": True}
+UPDATE = ["forward", "backward", "clip", "optimizer AdamW"]
+
+
+class Net(torch.nn.Module):
+    """It takes tokens, and unlike Transformers' models never waits for the device."""
+
+    def __init__(self, width=64):
+        super().__init__()
+        self.embedding, self.head = torch.nn.Embedding(16, width), torch.nn.Linear(width, 16)
+
+    def forward(self, input_ids, attention_mask=None):
+        return self.head(self.embedding(input_ids))
+
+
+def loop(model, optimizer, steps):
+    ids = torch.full((4, 8), 3, device="cuda")
+    mask = torch.ones_like(ids).tril(4)
+    for _ in range(steps):
+        model(input_ids=ids, attention_mask=mask).square().mean().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def test_grpo_has_device_times_and_exact_counts(traced, tmp_path):
+    seen = {}
+
+    def look(prompts, completion_ids, **_):
+        seen.update(prompts=tiny.tokenizer()(prompts)["input_ids"], completions=completion_ids)
+        return tiny.length(completion_ids)
+
+    traced.start(peak_tflops=100, peak_gb_per_second=1000)
+    tiny.grpo(tmp_path, [look], per_device_train_batch_size=8, max_completion_length=32, **ON_CUDA).train()
+    peak = torch.cuda.max_memory_allocated()
+    rank, prompts, completions = traced().steps()[-1], seen["prompts"], seen["completions"]
+    assert rank.outline[:8] == ["data", "generate transformers", "reward look", "advantages", *UPDATE]
+    assert {(s["train.device.type"], s["train.timing"]) for s in rank.children if s.name != "gc"} == {
+        ("cuda", "events")
+    }
+    assert (rank.resource["train.device.name"], rank["train.memory.peak_bytes"]) == (torch.cuda.get_device_name(), peak)
+    generate, forward, backward = map(rank.one, ("generate transformers", "forward", "backward"))
+    lengths = list(map(len, completions))
+    assert generate["gen_ai.usage.output_tokens"] == sum(lengths)
+    assert generate["train.flops"] == pytest.approx(oracle.generation(tiny.model(), prompts, lengths), rel=0.001)
+    assert generate["train.memory.bytes_per_second"] > 0
+    assert rank.one("reward look")["train.reward.mean"] == pytest.approx(sum(lengths) / 8)
+    assert forward["train.tokens.real"] == sum(map(len, prompts)) + sum(lengths)
+    expected = oracle.scoring(tiny.model(), prompts, completions)
+    assert (forward["train.flops"], backward["train.flops"]) == pytest.approx(expected, rel=0.01)
+    assert forward["train.mfu"] == pytest.approx(forward["train.flops"] / forward.seconds / 100e12)
+    assert forward["train.compute.dtype"] == "bfloat16"
+
+
+def test_training_is_unchanged(traced, tmp_path):
+    def train():
+        trainer = tiny.grpo(tmp_path, max_steps=4, learning_rate=0.01, **ON_CUDA)
+        trainer.train()
+        return [*trainer.model.parameters(), torch.cuda.get_rng_state()]
+
+    with_tracing = train()
+    assert len(traced().steps()) == 4
+    assert all(map(torch.equal, with_tracing, train()))
+
+
+def test_the_host_runs_ahead_of_a_traced_loop(traced):
+    device, model = Cuda(), Net().cuda()
+    optimizer = torch.optim.AdamW(model.parameters())
+    loop(model, optimizer, 2)  # Loading a kernel waits for the device.
+    device.launch(1.5)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        loop(model, optimizer, 8)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not torch.cuda.current_stream().query()
+    device.synchronize()
+    steps = traced().steps()
+    assert [rank.outline for rank in steps] == [UPDATE] * 10
+    assert {(rank["train.timing"], rank["train.tokens.real"]) for rank in steps} == {("events", 5 + 6 + 7 + 8)}
+
+
+def test_a_rate_agrees_with_a_stopwatch(traced):
+    matrix, products = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda"), 200
+    flops = products * 2.0 * 8192**3
+    matrix @ matrix
+    with step():
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        with span("forward", attributes={"train.flops": flops}):
+            for _ in range(products):
+                matrix @ matrix
+        torch.cuda.synchronize()
+        seconds = time.perf_counter() - began
+    forward = traced().one("forward")
+    assert forward["train.flops_per_second"] == pytest.approx(flops / seconds, rel=0.05)
+    assert forward["train.host.seconds"] < seconds / 2
+    assert 0.4 < forward.attributes.get("train.mfu", 0.5) < 1  # Where the card is in the table of peaks.
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_step_that_the_scaler_skips_is_a_step(traced, fused):
+    model, scaler = torch.nn.Linear(4, 4).cuda(), torch.amp.GradScaler(init_scale=2)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
+    for value in (1, float("inf"), 1):
+        with torch.autocast("cuda", torch.float16):
+            loss = model(torch.full((2, 4), value, dtype=torch.float32, device="cuda")).sum()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    found = [rank.one("optimizer AdamW") for rank in traced().steps()]
+    assert [span.attributes.get("train.optimizer.skipped", False) for span in found] == [False, True, False]
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_inductor_compiles_once_and_keeps_its_graphs(traced, mode):
+    torch._dynamo.reset()
+    (counters := torch._dynamo.utils.counters).clear()
+    model = torch.compile(Net().cuda(), mode=mode, fullgraph=True)
+    loop(model, torch.optim.AdamW(model.parameters()), 6)
+    assert (counters["stats"]["unique_graphs"], counters["inductor"]["cudagraph_skips"]) == (1, 0)
+    steps = traced().steps()
+    assert [rank.outline for rank in steps] == [UPDATE] * 6
+    assert "compile forward" in steps[0].one("forward").outline
+    assert {(rank.one("backward")["train.timing"], rank["train.tokens.real"]) for rank in steps} == {("events", 26)}
+
+
+def test_a_whole_step_is_captured_as_a_graph_and_its_replays_are_timed(traced):
+    model, graph = Net().cuda(), torch.cuda.CUDAGraph()
+    optimizer = torch.optim.AdamW(model.parameters(), capturable=True)
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        loop(model, optimizer, 3)
+    side.synchronize()
+    device = Cuda()
+    with torch.cuda.graph(graph):
+        loop(model, optimizer, 1)
+        device.launch(0.1)
+    for _ in range(3):
+        with step():
+            graph.replay()
+    assert optimizer.state[model.head.weight]["step"].item() == 3 + 3
+    assert [rank.seconds for rank in traced().steps()[-3:]] == pytest.approx([0.1] * 3, abs=0.04)
+
+
+def test_a_profile_has_the_kernels_under_our_phases(traced):
+    traced.start(profile_steps=[3])
+    model = Net(width=4096).cuda()
+    loop(model, torch.optim.AdamW(model.parameters()), 5)
+    events = json.loads(Path(traced().steps()[2]["train.profile.path"]).read_text())["traceEvents"]
+    assert {"forward", "clip"} <= {event["name"] for event in events if event.get("cat") == "gpu_user_annotation"}
+    on_device = sum(event["dur"] for event in events if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset"))
+    (profile,) = report(traced.folder)["profiles"]
+    assert profile["operators"][0]["name"].startswith("aten::"), profile
+    assert 0.3 < sum(row["seconds"] for row in profile["operators"]) / (on_device / 1e6) < 1.05
