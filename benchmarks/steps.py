@@ -38,7 +38,7 @@ def llama(width: int, layers: int) -> torch.nn.Module:
 
 
 def grpo(folder: Path, steps: int) -> transformers.Trainer:
-    model, length = (llama(1024, 16), 10) if ON_GPU else (llama(256, 4), 15)
+    model, length = (llama(1024, 4), 10) if ON_GPU else (llama(256, 4), 15)
     options = {"per_device_train_batch_size": 8, "max_completion_length": length}
     return tiny.grpo(folder, policy=model, max_steps=steps, **options, **PLACE)
 
@@ -72,11 +72,9 @@ class Clock(transformers.TrainerCallback):
         if state.global_step in (WARM_UP, state.max_steps):
             if ON_GPU:
                 torch.cuda.synchronize()
-            if not self.marks:
-                self.marks.append((own_seconds(), time.process_time(), time.perf_counter()))
-            else:  # Training does not wait for the last delivery, so that is no part of its elapsed time.
-                ended = time.perf_counter()
-                self.marks.append((own_seconds(), time.process_time(), ended))
+            reached, own = time.perf_counter(), own_seconds()
+            # Training does not wait for deliveries, so both are left out of its elapsed time.
+            self.marks.append((own, time.process_time(), reached if self.marks else time.perf_counter()))
 
 
 def train(make: Callable, steps: int, mode: str) -> list[float]:
@@ -139,4 +137,4 @@ if __name__ == "__main__":
     show("Trainers run on", torch.cuda.get_device_name() if ON_GPU else "the CPU")
     compare("GRPO", grpo, 48, wrapper, "0.5%")
     compare("SFT", sft, 48, wrapper, "0.5%")
-    compare("Small SFT", small, 600, wrapper)
+    compare("Small SFT", small, 300, wrapper)

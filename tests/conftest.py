@@ -1,6 +1,7 @@
 import os
 
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_DISABLE_TELEMETRY="1", GLOO_SOCKET_IFNAME="lo", GRPC_VERBOSITY="ERROR")
+os.environ["USE_HUB_KERNELS"] = "NO"
 for variable in [name for name in os.environ if name.startswith("OTEL_")]:
     del os.environ[variable]
 

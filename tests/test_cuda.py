@@ -1,6 +1,7 @@
 """Real trainers and loops on a CUDA device."""
 
 import json
+import sys
 import time
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import torch
 from otel_train import span, step
 from tests.support import oracle, tiny
 from tests.support.devices import Cuda
-from tests.support.processes import report
+from tests.support.processes import report, run
 
 pytestmark = pytest.mark.gpu
 
@@ -169,3 +170,12 @@ def test_a_profile_has_the_kernels_under_our_phases(traced):
     (profile,) = report(traced.folder)["profiles"]
     assert profile["operators"][0]["name"].startswith("aten::"), profile
     assert 0.3 < sum(row["seconds"] for row in profile["operators"]) / (on_device / 1e6) < 1.05
+
+
+@pytest.mark.parametrize(
+    ("options", "words"), [([], "events timing"), (["--ranks=2", "--fault=slow-reward"], "Rank 1")]
+)
+def test_the_demo_downloads_nothing(tmp_path, monkeypatch, options, words):
+    monkeypatch.delenv("USE_HUB_KERNELS")
+    command = [Path(sys.executable).with_name("otel-train"), "demo", *options]
+    assert words in (output := run(command, tmp_path, HF_HUB_OFFLINE=1).stdout), output

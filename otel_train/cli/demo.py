@@ -32,6 +32,8 @@ def run_demo(model: str | None, steps: int, ranks: int, fault: str | None) -> No
     with tempfile.TemporaryDirectory() as scratch:
         root = chosen.dir or Path(scratch)
         environment = {"OMP_NUM_THREADS": "1"} if ranks > 1 or not model else {}
+        if not model:
+            environment["USE_HUB_KERNELS"] = "NO"  # On a GPU, Transformers would download some.
         environment |= {"HF_HUB_DISABLE_TELEMETRY": "1", **os.environ, settings.SWITCH: "1"}
         environment |= {settings.VARIABLES["dir"]: str(root), settings.VARIABLES["run_id"]: run_id}
         click.echo(f"Training {model or 'a tiny model'} with GRPO for {steps} steps, under OTEL_TRAIN=1.", err=True)

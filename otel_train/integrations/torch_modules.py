@@ -15,6 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from otel_train import names
 from otel_train.integrations import patching
 from otel_train.integrations.patching import Around, Call, Hook
+from otel_train.recording import span as spans
 from otel_train.recording.eager import never_compiled, pass_through
 from otel_train.recording.recorder import Recorder
 from otel_train.recording.span import Span
@@ -52,7 +53,8 @@ def install() -> None:
         # Every layer of every model comes through here.
         if is_dynamo_compiling():
             return original(self, *args, **kwargs)
-        if not _thread.inside:
+        # On an accelerator, checkpointing recomputes each layer on a thread of autograd's.
+        if not _thread.inside and (recorder := spans.active) is not None and recorder.backward is None:
             return outermost(self, *args, **kwargs)
         if is_stock and self._compiled_call_impl is None:
             return self._call_impl(*args, **kwargs)  # All that the original would do, so that we add no frame.
@@ -88,9 +90,8 @@ def is_evaluating(module: Any = None) -> bool:
 def model_call(recorder: Recorder, call: Call) -> Around:
     outer = recorder.enclosing()
     phase = outer.phase if outer else None
-    # Other threads do the work of a span that is open already: checkpointing's recomputation, DataParallel's
-    # replicas, continuous batching.
-    elsewhere = recorder.backward is not None or (outer is None and not recorder.on_training_thread())
+    # Other threads do the work of a span that is open already: DataParallel's replicas, continuous batching.
+    elsewhere = outer is None and not recorder.on_training_thread()
     making_a_graph = torch.compiler.is_compiling() or torch.jit.is_tracing()
     if elsewhere or making_a_graph or not recorder.in_training() or phase not in _OBSERVED:
         with unobserved():
