@@ -135,6 +135,6 @@ def compare(name: str, make: Callable, steps: int, wrapper: float, target: str =
 if __name__ == "__main__":
     wrapper = max(wrapper_seconds(), 0)
     show("Trainers run on", torch.cuda.get_device_name() if ON_GPU else "the CPU")
-    compare("GRPO", grpo, 48, wrapper, "0.5%")
-    compare("SFT", sft, 48, wrapper, "0.5%")
+    compare("GRPO", grpo, 36, wrapper, "0.5%")
+    compare("SFT", sft, 36, wrapper, "0.5%")
     compare("Small SFT", small, 300, wrapper)
