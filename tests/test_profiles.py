@@ -1,4 +1,5 @@
 import json
+import time
 from pathlib import Path
 
 import pytest
@@ -45,6 +46,16 @@ def test_settings_for_evaluation_shapes_and_stacks(traced, tmp_path, everything)
     assert any(event["name"] == "eval" for event in found) == everything
     assert any("Input Dims" in event.get("args", ()) for event in found) == everything
     assert any(event.get("cat") == "python_function" for event in found) == everything
+
+
+def test_a_slow_profiler_is_not_booked_as_tracings_cost(traced, tmp_path, monkeypatch):
+    export = torch.profiler.profile.export_chrome_trace
+    monkeypatch.setattr(torch.profiler.profile, "export_chrome_trace", lambda *args: (time.sleep(1), export(*args)))
+    traced.start(profile_steps=[2])
+    tiny.sft(tmp_path, max_steps=5).train()
+    steps = traced().steps()
+    assert events(steps[1])
+    assert sum(step["train.overhead.seconds"] for step in steps) < 0.8
 
 
 @pytest.mark.parametrize("first", ["theirs", "ours"])

@@ -6,6 +6,15 @@ from time import perf_counter_ns
 from typing import Any
 
 
+class Excused:
+    """Time inside hooks that is not the cost of tracing: waiting for the device, and running a profiler."""
+
+    nanoseconds = 0
+
+
+excused = Excused()
+
+
 class Mark:
     """`time` is on the device's own axis, in nanoseconds, and None until the device has got there."""
 
@@ -23,18 +32,13 @@ class SyncClock:
 
     def __init__(self, synchronize: Callable[[], object]) -> None:
         self._synchronize = synchronize
-        self._waited = 0
 
     def mark(self) -> Mark:
         began = perf_counter_ns()
         self._synchronize()
         now = perf_counter_ns()
-        self._waited += now - began
+        excused.nanoseconds += now - began
         return Mark(now)
-
-    def busy_ns(self) -> int:
-        """The host's clock, stopped during those waits."""
-        return perf_counter_ns() - self._waited
 
     def poll(self) -> None:
         pass

@@ -1,8 +1,6 @@
 """The device that a process trains on."""
 
 import importlib
-from collections.abc import Callable
-from time import perf_counter_ns
 from typing import Any
 
 from otel_train import settings
@@ -21,8 +19,6 @@ class Device:
         self.module = module = backends.module_of(self.type)
         self.clock: Clock | None = None
         self.last_mark: Mark | None = None
-        # What hooks are timed by. The thread's CPU clock is a system call, which adds a quarter to their cost.
-        self.busy_ns: Callable[[], int] = perf_counter_ns
         self._index = int(index) if index else None
         self._stream: Any = None
         self._capturing = getattr(module, "is_current_stream_capturing", bool)
@@ -36,7 +32,6 @@ class Device:
             self.clock = EventClock(module.Event, None)
         elif timing == "sync":
             self.clock = SyncClock(self._synchronize)
-            self.busy_ns = self.clock.busy_ns
 
     def serves(self, spec: str) -> bool:
         """False too if the program has initialised the backend since this was made."""

@@ -9,9 +9,11 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Generator, Iterable, Iterator
+from time import perf_counter_ns
 from typing import Any, NamedTuple
 
 from otel_train import faults, names
+from otel_train.devices.clocks import excused
 from otel_train.integrations.imports import when_imported
 from otel_train.recording import span as spans
 from otel_train.recording.eager import compiling, never_compiled, pass_through
@@ -59,8 +61,8 @@ class Call:
 
 @never_compiled
 def start(hook: HookFunction, recorder: Recorder, call: Call) -> Around | None:
-    clock = recorder.device.busy_ns
-    began = clock()
+    # The thread's CPU clock is a system call, which would add a quarter to a hook's cost.
+    began = perf_counter_ns() - excused.nanoseconds
     try:
         around = hook(recorder, call)
         next(around)
@@ -71,13 +73,12 @@ def start(hook: HookFunction, recorder: Recorder, call: Call) -> Around | None:
         faults.report(f"Tracing {hook.__qualname__}", error)
         return None
     finally:
-        recorder.run.hook_nanoseconds += clock() - began
+        recorder.run.hook_nanoseconds += max(perf_counter_ns() - excused.nanoseconds - began, 0)
 
 
 @never_compiled
 def finish(around: Around, recorder: Recorder, result: Any, error: BaseException | None) -> None:
-    clock = recorder.device.busy_ns
-    began = clock()
+    began = perf_counter_ns() - excused.nanoseconds
     frames = error.__traceback__ if error is not None else None
     try:
         around.send(result) if error is None else around.throw(error)
@@ -92,7 +93,7 @@ def finish(around: Around, recorder: Recorder, result: Any, error: BaseException
     finally:
         if error is not None:
             error.__traceback__ = frames
-        recorder.run.hook_nanoseconds += clock() - began
+        recorder.run.hook_nanoseconds += max(perf_counter_ns() - excused.nanoseconds - began, 0)
 
 
 def wrap(function: Any, hook: HookFunction) -> Any:

@@ -1,11 +1,15 @@
 """Decides which steps get a device profile, and names our phases inside it."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from time import perf_counter_ns
 from typing import Any
 
 from otel_train import names
 from otel_train.devices import profiler
+from otel_train.devices.clocks import excused
 from otel_train.faults import contained, warn_once
 from otel_train.recording.run import Run
 from otel_train.recording.span import Span
@@ -32,8 +36,7 @@ class Profiles:
             self._asked, self._run.profile_request = range(first, first + self._run.profile_request), 0
         self._trace = trace
         if self.capture is None and (self._asked or self._settings.profile_steps):
-            with contained("Starting the profiler"):
-                self._start(trace, trace.step)
+            self._start(trace, trace.step)
         # Writing a profile out takes the start of the next step, which is thus no ordinary one either.
         if self.capture is not None or self._disturbed:
             trace.root.set_attribute(names.PROFILED, True)
@@ -42,7 +45,7 @@ class Profiles:
     def step_ended(self, trace: Trace, last: bool = False) -> None:
         if self.capture is not None:
             if self.capture.warmup and not last:
-                with contained("Advancing the profiler"):
+                with self._driving("Advancing the profiler"):
                     self.capture.advance()
             else:
                 self.stop()
@@ -73,33 +76,37 @@ class Profiles:
         ahead = next((n for n in range(self._settings.profile_warmup + 1) if self._wanted(step + n)), None)
         if ahead is None:
             return
-        if self.users or profiler.is_running():
-            self.stand_aside()
-            return
-        self.busy = True
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                capture = profiler.Capture(trace.device.type, ahead, self._settings)
-                capture.start()
+        with self._driving("Starting the profiler"):
+            if self.users or profiler.is_running():
+                self.stand_aside()
+                return
+            capture = profiler.Capture(trace.device.type, ahead, self._settings)
+            capture.start()
             self.capture = capture
+
+    @contextmanager
+    def _driving(self, what: str) -> Iterator[None]:
+        self.busy, began = True, perf_counter_ns()
+        try:
+            with contained(what), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                yield
         finally:
             self.busy = False
+            excused.nanoseconds += perf_counter_ns() - began
 
     def stop(self, keep: bool = True) -> None:
         capture, trace, self.capture = self.capture, self._trace, None
         if capture is None or trace is None:
             return
-        self._disturbed = self.busy = True
-        with contained("Writing the profile"), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        self._disturbed = True
+        with self._driving("Writing the profile"):
             for span in reversed(list(self._annotations)):
                 self.closed(span)
             path = self._path(trace) if keep and not capture.warmup and trace.step is not None else None
             operators = capture.finish(path)
             if path is not None:
                 trace.root.set_attributes({names.PROFILE_PATH: path, names.PROFILE_OPERATORS: operators or None})
-        self.busy = False
 
     def _path(self, trace: Trace) -> Path:
         identity = self._run.start()
