@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from otel_train.cli import doctor
 from tests.support.processes import cli
@@ -14,8 +15,8 @@ def test_a_healthy_setup_sends_a_test_span_and_shows_no_secret(endpoint, monkeyp
     text = words(cli("doctor"))
     for expected in (
         "Installed",
-        "torch 2.13",
-        "timing, no MFU",
+        f"torch {torch.__version__.partition('+')[0]}",
+        torch.cuda.get_device_name() if torch.cuda.is_available() else "timing, no MFU",
         "OTEL_TRAIN_TIMING=sync",
         "HEADERS=(hidden)",
         "accepted a test span",

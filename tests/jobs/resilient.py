@@ -8,6 +8,7 @@ import shutil
 import signal
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import torch
@@ -17,6 +18,7 @@ import otel_train
 event = sys.argv[1]
 if event == "restart":  # It loads the command line too, which the other jobs must do without.
     from tests.support.processes import until
+warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # From Python 3.12, at a fork.
 random.seed(0)
 torch.manual_seed(0)
 if event == "no exporter":
