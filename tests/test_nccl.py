@@ -71,7 +71,8 @@ def test_an_error_on_the_device_is_that_ranks_crash(tmp_path, fault, words):
         assert failing.wait(120) != 0
     result = report(tmp_path / "otel-train-runs")
     assert faults(result) == [("crash", 1, "forward", None)]
-    assert (result["findings"][0]["step"], words in result["findings"][0]["summary"]) == (3, True)
+    crash = result["findings"][0]
+    assert (crash["step"], words in crash["stack"].splitlines()[-1]) == (3, True)
     assert "Please report" not in failing.log.read_text()
 
 

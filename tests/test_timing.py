@@ -171,7 +171,7 @@ def test_a_device_that_fails_costs_one_warning_and_leaves_host_times(traced, npu
 
 def test_an_error_of_the_programs_own_kernel_is_not_called_ours_and_its_crash_is_recorded(traced, npu, warnings):
     def fail(*_):
-        raise torch.AcceleratorError("CUDA error: device-side assert triggered")
+        raise torch.AcceleratorError("CUDA error: device-side assert triggered\nSearch for it\nin the manual.")
 
     class Broken:
         __bool__ = fail
@@ -189,7 +189,12 @@ def test_an_error_of_the_programs_own_kernel_is_not_called_ours_and_its_crash_is
     with pytest.raises(torch.AcceleratorError):
         train()
     assert len(traced().steps()) == 2
-    assert faults(report(traced.folder)) == [("crash", 0, "backward", None)]
+    result = report(traced.folder)
+    assert faults(result) == [("crash", 0, "backward", None)]
+    assert "queued earlier" in result["findings"][0]["advice"]
+    assert result["findings"][0]["stack"].endswith(
+        "in fail\nCUDA error: device-side assert triggered Search for it in the manual."
+    )
     (warning,) = warnings()
     assert "The device" in warning
 

@@ -23,7 +23,7 @@ def duration(seconds: float) -> str:
         return f"{seconds / 60:.0f} min"
     if seconds >= 0.9995:
         return f"{seconds:.2f} s" if seconds < 10 else f"{seconds:.1f} s"
-    return f"{seconds * 1e3:.0f} ms" if seconds >= 0.01 else f"{seconds * 1e3:.1f} ms"
+    return f"{seconds * 1e3:.{0 if seconds >= 0.01 else 3 if 0 < seconds < 1e-4 else 1}f} ms"
 
 
 def cost(seconds: float, step_seconds: float) -> str:

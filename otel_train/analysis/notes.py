@@ -33,10 +33,10 @@ def _coverage(run: Run) -> Iterator[str]:
 
     ranks = [rank for step in run.steady for rank in step.ranks.values()]
     if blind := sum(not rank.sees_waits for rank in ranks):
-        which = "Steps were" if blind == len(ranks) else f"{count(blind, 'step')} had no device times, and were"
+        which = "every step" if blind == len(ranks) else f"{count(blind, 'step')} with no device times"
         yield (
-            f"{which} timed by the host's clock, which books queued work and waiting to whichever phase blocks "
-            "next. No straggler is named from them."
+            f"The host's clock timed {which}. It books queued work and waiting to whichever phase blocks next, "
+            "so no straggler is named from it."
         )
     if hidden := sorted({in_words(part) for rank in ranks for part in rank.hidden_waits}):
         yield (

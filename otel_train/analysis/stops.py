@@ -139,12 +139,15 @@ def _raised(state: RankState, own: list[RankState], states: list[RankState], fai
     what = f"ran out of memory ({failure.type})" if memory else f"raised {failure.type}"
     also = [other.rank for other in own if other is not state]
     rest = f", and {ranks_in_words(also)} raised too" if also else _victims(state, states)
-    advice = (
-        "Lower the batch size or the sequence length, or turn on gradient checkpointing."
-        if memory
-        else "That rank's own log has the message, which is not recorded because it can quote your data."
-    )
-    stack = "\n".join(filter(None, (failure.stack, failure.message))) or None
+    if memory:
+        advice = "Lower the batch size or the sequence length, or turn on gradient checkpointing."
+    elif failure.type.endswith("AcceleratorError"):
+        advice = "A device reports its errors late, so the kernel at fault may have been queued earlier."
+    elif failure.message:
+        advice = "That rank's own log has the whole traceback."
+    else:
+        advice = "That rank's own log has the message, which is not recorded because it can quote your data."
+    stack = "\n".join(filter(None, (failure.stack, " ".join((failure.message or "").split())))) or None
     summary = f"Rank {state.rank} {what} {place(state.step, open_part(state.open))}{rest}."
     return _finding("crash", summary, advice, state, stack, named=True)
 

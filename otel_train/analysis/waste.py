@@ -77,9 +77,9 @@ def _padding(run: Run) -> Iterator[Finding]:
     if share >= 0.25 and seconds >= 0.05 * run.step_seconds:
         yield Finding(
             "padding",
-            f"{share:.0%} of the positions in training batches are padding, which costs about "
+            f"{share:.0%} of the positions in training batches are padding, which costs up to "
             f"{cost(seconds, run.step_seconds)} a step.",
-            "Pack sequences, use padding-free batches, or group samples by length.",
+            "Pack sequences, use padding-free batches, group samples by length, or lower pad_to_multiple_of.",
             seconds,
             phase=names.FORWARD,
         )
