@@ -38,7 +38,7 @@ def llama(width: int, layers: int) -> torch.nn.Module:
 
 
 def grpo(folder: Path, steps: int) -> transformers.Trainer:
-    model, length = (llama(1024, 4), 10) if ON_GPU else (llama(256, 4), 15)
+    model, length = (llama(1024, 4), 10) if ON_GPU else (llama(256, 4), 20)
     options = {"per_device_train_batch_size": 8, "max_completion_length": length}
     return tiny.grpo(folder, policy=model, max_steps=steps, **options, **PLACE)
 

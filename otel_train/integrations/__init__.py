@@ -9,7 +9,7 @@ from otel_train.recording import eager
 
 # The oldest and newest release of each library that the tests run.
 TESTED = {
-    "torch": ("2.13", "2.13"),
+    "torch": ("2.11", "2.13"),
     "transformers": ("5.19", "5.27"),
     "trl": ("1.0", "1.20"),
     "accelerate": ("1.16", "1.16"),
