@@ -1,11 +1,15 @@
 """Hand-written loops, with no edit."""
 
 import gc
+import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import peft
 import pytest
+import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
 import transformers
 from accelerate import Accelerator
 from torch import nn
@@ -170,6 +174,29 @@ def test_an_optimizer_from_before_instrument_is_found_and_a_resumed_one_continue
     assert [step["train.step"] for step in spans.read(traced.folder).steps()] == [6]
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_each_way_of_saving_is_one_checkpoint_and_pickling_is_none(traced, tmp_path):
+    model = tiny.model()
+    adapted = peft.get_peft_model(tiny.model(), peft.LoraConfig(target_modules=["q_proj"]))
+    optimizer = torch.optim.SGD(model.parameters())
+    saves = [
+        lambda: torch.save(model.state_dict(), tmp_path / "model.pt"),
+        lambda: safetensors.torch.save_file(model.state_dict(), tmp_path / "model.safetensors"),
+        lambda: model.save_pretrained(tmp_path / "model"),
+        lambda: adapted.save_pretrained(tmp_path / "adapter"),
+        lambda: dcp.save(model.state_dict(), checkpoint_id=tmp_path / "sharded"),
+        lambda: dcp.async_save(model.state_dict(), checkpoint_id=tmp_path / "later").result(),
+    ]
+    for save in saves:
+        model(torch.tensor([[2, 3]])).logits.sum().backward()
+        optimizer.step()
+        pickle.dumps(model.state_dict())
+        save()
+    steps = traced().steps()
+    assert [step.outline for step in steps] == [[*PLAIN, "checkpoint"]] * len(saves)
+    assert [step.one("checkpoint").outline for step in steps] == [[]] * len(saves)
+
+
 def test_a_gc_pause_is_a_span_and_a_finding(traced):
     model, optimizer = learner()
     for _ in range(3):
@@ -302,7 +329,9 @@ def test_forked_and_spawned_workers_work_and_leave_no_files(tmp_path):
     python("import runpy; runpy.run_path('train.py', run_name='__main__')", tmp_path, OTEL_TRAIN=1)
     (folder,) = (tmp_path / "otel-train-runs").iterdir()
     assert len(list(folder.glob("*.jsonl"))) == 1
-    assert len(spans.read(folder).steps()) == 4
+    steps = spans.read(folder).steps()
+    # Starting the workers is time spent on data, and so is finding it used up.
+    assert [step.outline for step in steps] == [["data", "data", *PLAIN], ["data", *PLAIN, "data"]] * 2
 
 
 def test_uninstrument_restores_every_patched_object(tmp_path):

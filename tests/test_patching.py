@@ -1,5 +1,8 @@
 """Our faults stay ours."""
 
+import inspect
+import pickle
+
 import pytest
 import torch
 
@@ -42,6 +45,12 @@ def test_a_hook_cannot_swallow_or_alter_the_users_exception(traced):
     with pytest.raises(StopIteration) as caught:
         patching.wrap(next, swallows)(iter(()))
     assert [entry.name for entry in caught.traceback][1:] == ["traced"]
+
+
+def test_patched_functions_can_still_be_sent_to_another_process(traced):
+    functions = [ours for owner, _, _, ours in patching._patches if inspect.ismodule(owner)]
+    assert {torch.save, torch.distributed.all_reduce, torch.nn.utils.clip_grad_norm_} < set(functions)
+    assert pickle.loads(pickle.dumps(functions)) == functions
 
 
 def test_a_seam_that_has_moved_costs_its_span_and_one_warning(traced, warnings, monkeypatch, tmp_path):

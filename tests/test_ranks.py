@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -96,6 +97,17 @@ def test_now_and_then_and_work_done_for_all(tmp_path):
     assert "3 of 10 steps" in sometimes["findings"][0]["summary"]
     assert faults(saving) == []
     assert [saving["findings"][0][key] for key in ("kind", "rank", "phase")] == ["serial", 0, "checkpoint"]
+
+
+@pytest.mark.slow
+def test_a_plain_loop_that_saves_on_rank_0_has_no_fault(tmp_path):
+    run([*launcher(2), *DDP, "saving=0.3", "pace=0.2"], tmp_path, OTEL_TRAIN=1)
+    result = report(tmp_path / "otel-train-runs")
+    assert faults(result) == []
+    (found,) = (finding for finding in result["findings"] if finding["kind"] == "serial")
+    assert (found["rank"], found["phase"]) == (0, "checkpoint")
+    # The other rank waits in the next step, so the share is of rank 0's: 0.3 s of 0.5 s.
+    assert int(re.search(r"(\d+)%", found["summary"])[1]) == pytest.approx(60, abs=12)
 
 
 def shared_traces(folder, ranks=2):

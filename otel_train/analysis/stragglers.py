@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import compress
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -58,8 +60,8 @@ class _Comparison:
         self.own = self.table(lambda rank: rank.parts.get(part, 0.0))
         self.peers = _peers(self.own)
         self.excess = np.nan_to_num(self.own - self.peers)
-        self.step_seconds = np.array([[step.seconds] for step in steps])
-        late = self.excess >= np.maximum(MIN_SECONDS, MIN_SHARE * self.step_seconds)
+        step_seconds = np.array([[step.seconds] for step in steps])
+        late = self.excess >= np.maximum(MIN_SECONDS, MIN_SHARE * step_seconds)
         self.load = self._load() if late.any() else np.ones_like(self.own)
         self.loaded = late & (self.load > 1.1) & (self.own - self.peers * self.load < self.excess / 2)
         self.late = late & ~self.loaded
@@ -99,8 +101,9 @@ class _Comparison:
             if late.sum() >= max(3, 0.8 * present[column]):
                 each = float(np.median(excess[~np.isnan(self.own[:, column])]))
                 yield self._blame(rank, late, each, each * len(self.steps) / self.all_steps, always=True)
-            elif self._is_serial(rank) and lost:
-                yield self._blame(rank, spikes, lost / spikes.sum(), lost / self.all_steps, always=False)
+            elif self._is_serial(rank):
+                spent = float(excess[late].sum())
+                yield self._blame(rank, late, spent / late.sum(), spent / self.all_steps, always=False)
             elif spikes.sum() >= 2 + 3 * others + 3 * math.sqrt(others) and lost >= max(
                 0.2, 0.01 * self.all_steps * self.run.step_seconds
             ):
@@ -117,7 +120,8 @@ class _Comparison:
 
     def _blame(self, rank: int, when: Table, each: float, per_step: float, *, always: bool) -> Finding:
         where, times = in_words(self.part), int(when.sum())
-        size = cost(each, max(each, float(self.step_seconds[when].mean())))
+        # Of its own step: the others may do their waiting in the next.
+        size = cost(each, fmean(step.ranks[rank].seconds for step in compress(self.steps, when)))
         every = always and len(self.steps) == self.all_steps
         steps = "every step" if every else f"{times} of {count(self.all_steps, 'step')}"
         first = None if always else self.steps[int(when.argmax())].number

@@ -22,7 +22,7 @@ TESTED = {
 
 # All of these libraries need torch, so the files load with it. Their hooks then wait for their own modules.
 _FILES = (
-    *("torch_modules", "torch_loop", "torch_distributed", "torch_tools"),
+    *("torch_modules", "torch_loop", "torch_distributed", "torch_tools", "saving"),
     *("accelerate", "deepspeed", "lightning", "transformers", "trl", "trl_async", "vllm"),
 )
 

@@ -146,7 +146,11 @@ def is_patched(owner: Any, name: str) -> bool:
 
 def patch(owner: Any, name: str, hook: HookFunction) -> None:
     if not is_patched(owner, name):
-        replace(owner, name, wrap(getattr(owner, name), hook))
+        wrapper = wrap(getattr(owner, name), hook)
+        if inspect.ismodule(owner):
+            # Pickle finds a function by these, and the module that defines it may still hold the original.
+            wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
+        replace(owner, name, wrapper)
 
 
 def patch_overrides(kind: type, hooks: Iterable[tuple[str, HookFunction]]) -> None:

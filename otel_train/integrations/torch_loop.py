@@ -39,6 +39,12 @@ def fetch(recorder: Recorder, call: Call) -> Around:
             yield
 
 
+def start_workers(recorder: Recorder, call: Call) -> Around:
+    if recorder.in_training():
+        with data_span(recorder, last=False):
+            yield
+
+
 def backward(recorder: Recorder, call: Call) -> Around:
     if recorder.backward is not None:  # Re-entrant checkpointing.
         with gradient_waits(recorder, call):
@@ -142,6 +148,7 @@ def install() -> None:
 
 HOOKS = [
     Hook("torch", "utils.data.dataloader._BaseDataLoaderIter.__next__", fetch),
+    Hook("torch", "utils.data.dataloader._MultiProcessingDataLoaderIter.__init__", start_workers),
     Hook("torch", "autograd.backward", backward),
     Hook("torch", "nn.utils.clip_grad_norm_", phase(names.CLIP)),
     Hook("torch", "nn.utils.clip_grad_value_", phase(names.CLIP)),

@@ -98,6 +98,7 @@ def whole_step(compile):
         model(x).sum().backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
+        torch.save(x, "batch.pt")
 
     for batch in ONES:
         with otel_train.step():

@@ -46,6 +46,12 @@ class SGD(torch.optim.SGD):
         super().step()
 
 
+class SlowToSave:
+    def __reduce__(self):
+        time.sleep(float(options["saving"]))
+        return dict, ()
+
+
 if skew := float(options.get("skew", 0)) * rank:
     wall, wall_ns = time.time, time.time_ns
     time.time, time.time_ns = lambda: wall() + skew, lambda: wall_ns() + int(skew * 1e9)
@@ -72,6 +78,8 @@ for step in range(1, int(options.get("steps", 6)) + 1):  # noqa: B007
         work.wait()
         dist.all_reduce(torch.ones(1, device=device), async_op=True).get_future().wait()
     optimizer.step()
+    if "saving" in options and rank == 0 and step % 2:
+        torch.save(SlowToSave(), "model.pt")
     time.sleep(float(options.get("pace", 0)))
 dist.barrier()
 dist.destroy_process_group()
