@@ -29,7 +29,8 @@ def untraced(folder):
 def test_tracing_adds_no_graph_break_and_no_recompile(untraced, traced):
     assert traced == untraced
     assert traced["break_in_a_span"] == traced["break_in_no_span"]
-    assert [len(untraced[name][0]) for name in ("full_graph", "padding_free", "recompiles")] == [1, 1, 2]
+    graphs = {"full_graph": 1, "padding_free": 1, "recompiles": 2, "collectives": 2}
+    assert {name: len(untraced[name][0]) for name in graphs} == graphs
 
 
 def test_nor_does_it_when_switched_on_after_dynamo_was_imported(untraced, tmp_path):

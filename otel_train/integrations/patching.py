@@ -10,6 +10,7 @@ import functools
 import inspect
 from collections.abc import Callable, Generator, Iterable, Iterator
 from time import perf_counter_ns
+from types import CellType, ModuleType
 from typing import Any, NamedTuple
 
 from otel_train import faults, names
@@ -135,9 +136,13 @@ never_compiled(Call.__init__)
 
 
 def replace(owner: Any, name: str, replacement: Any) -> None:
-    """Set an attribute of a module or class until `undo`."""
-    _patches.append((owner, name, vars(owner).get(name, _MISSING), replacement))
+    """Set an attribute of a module, class or closure cell until `undo`."""
+    _patches.append((owner, name, _own(owner, name), replacement))
     setattr(owner, name, replacement)
+
+
+def _own(owner: Any, name: str) -> Any:
+    return getattr(owner, name) if isinstance(owner, CellType) else vars(owner).get(name, _MISSING)
 
 
 def is_patched(owner: Any, name: str) -> bool:
@@ -146,11 +151,19 @@ def is_patched(owner: Any, name: str) -> bool:
 
 def patch(owner: Any, name: str, hook: HookFunction) -> None:
     if not is_patched(owner, name):
-        wrapper = wrap(getattr(owner, name), hook)
-        if inspect.ismodule(owner):
-            # Pickle finds a function by these, and the module that defines it may still hold the original.
-            wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
-        replace(owner, name, wrapper)
+        replace(owner, name, wrap(getattr(owner, name), hook))
+
+
+def _patch_function(module: ModuleType, name: str, hook: HookFunction) -> None:
+    """Beneath its decorator, if it has one, so that it stays the same object: Dynamo knows collectives by identity."""
+    function = getattr(module, name)
+    for cell in getattr(function, "__closure__", None) or ():
+        if cell.cell_contents is getattr(function, "__wrapped__", _MISSING):
+            patch(cell, "cell_contents", hook)
+            return
+    patch(module, name, hook)
+    # Pickle finds a function by this, and the module that defines it may still hold the original.
+    getattr(module, name).__module__ = module.__name__
 
 
 def patch_overrides(kind: type, hooks: Iterable[tuple[str, HookFunction]]) -> None:
@@ -181,7 +194,7 @@ def apply_on_import(hook: Hook) -> None:
             if not hook.optional:
                 _warn_missing(f"{hook.module}.{hook.path}")
             return
-        patch(owner, name, hook.function)
+        (_patch_function if inspect.ismodule(owner) else patch)(owner, name, hook.function)
 
     when_imported(hook.module, while_installed(apply))
 
@@ -218,7 +231,7 @@ def undo() -> None:
     while _patches:
         owner, name, original, ours = _patches.pop()
         # If somebody has wrapped ours in turn, it stays, and passes calls straight through.
-        if vars(owner).get(name) is ours:
+        if _own(owner, name) is ours:
             delattr(owner, name) if original is _MISSING else setattr(owner, name, original)
 
 

@@ -1,7 +1,5 @@
 """Checkpoints that a program writes itself. With no span, a rank that saves for all would pass for a straggler."""
 
-import io
-
 from otel_train import names
 from otel_train.integrations.patching import Around, Call, Hook
 from otel_train.recording.recorder import Recorder
@@ -15,13 +13,9 @@ def save(recorder: Recorder, call: Call) -> Around:
             yield
 
 
-def torch_save(recorder: Recorder, call: Call) -> Around:
-    if not isinstance(call.get(1, "f"), io.BytesIO):  # That is how every tensor is pickled.
-        yield from save(recorder, call)
-
-
 HOOKS = [
-    Hook("torch", "save", torch_save),
+    # Not torch.save itself: TorchScript knows that by identity, and pickling a tensor calls it.
+    Hook("torch", "serialization._save", save),
     Hook("torch.distributed.checkpoint", "save", save),
     Hook("torch.distributed.checkpoint", "async_save", save),
     Hook("safetensors.torch", "save_file", save),

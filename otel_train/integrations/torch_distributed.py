@@ -102,9 +102,8 @@ def gradient_waits(recorder: Recorder, call: Call) -> Iterator[None]:
 
 HOOKS = [
     *(
-        Hook("torch", f"distributed.{module}{name}", _collective(name, position), optional=True)
+        Hook("torch", f"distributed.{name}", _collective(name, position), optional=True)
         for name, position in _COLLECTIVES.items()
-        for module in ("", "distributed_c10d.")
     ),
     Hook("torch", "distributed.Work.wait", _collective("async", counts=False), optional=True),
     Hook("torch", "_C.Future.wait", _collective("future", counts=False), optional=True),

@@ -5,6 +5,8 @@ import json
 import sys
 
 import torch
+import torch.distributed as dist
+from torch.distributed import all_reduce
 
 import otel_train
 from tests.support import tiny
@@ -49,6 +51,14 @@ class Outer(Net):
         return self.second(self.inner(self.first(x)).sin())
 
 
+class Collective(Net):
+    def forward(self, x):
+        gathered = [torch.empty_like(x)]
+        dist.all_gather(gathered, x)
+        all_reduce(gathered[0], dist.ReduceOp.MAX)
+        return self.first(gathered[0])
+
+
 ONES = [torch.ones(2, 4)] * 3
 
 
@@ -89,6 +99,13 @@ def recompiles(compile):
     train(compile(Net(), dynamic=False), [torch.ones(rows, 4) for rows in (2, 2, 2, 3)])
 
 
+def collectives(compile):
+    dist.init_process_group("gloo", rank=0, world_size=1, store=dist.HashStore())
+    train(compile(Collective(), fullgraph=True), ONES)
+    train(compile(torch.nn.parallel.DistributedDataParallel(Net())), ONES)
+    dist.destroy_process_group()
+
+
 def whole_step(compile):
     model = Net()
     optimizer = torch.optim.Adam(model.parameters())
@@ -116,7 +133,7 @@ def observe(program):
 if __name__ == "__main__":
     results = {}
     programs = full_graph, graph_breaks, break_in_a_span, break_in_no_span, in_place_by_block, padding_free
-    for program in (*programs, recompiles, whole_step):
+    for program in (*programs, recompiles, collectives, whole_step):
         if sys.argv[1] == "traced":
             otel_train.instrument(run_id=program.__name__)
         results[program.__name__] = observe(program)

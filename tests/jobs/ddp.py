@@ -67,7 +67,7 @@ if restarts:
 dist.init_process_group("nccl" if device == "cuda" else "gloo", rank=rank, world_size=size)
 model = torch.nn.parallel.DistributedDataParallel(Net().to(device))
 optimizer = SGD(model.parameters(), lr=0.01)
-for step in range(1, int(options.get("steps", 6)) + 1):  # noqa: B007
+for step in range(1, int(options.get("steps", 6)) + 1):
     for context in [model.no_sync] * ("no_sync" in options) + [contextlib.nullcontext]:
         with context():
             model(torch.randn(4, 8, device=device)).square().sum().backward()
