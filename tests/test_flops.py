@@ -3,7 +3,7 @@
 import peft
 import pytest
 import torch
-from transformers import AutoModelForMaskedLM, AutoModelForSeq2SeqLM, AutoModelForSequenceClassification
+from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForSeq2SeqLM, AutoModelForSequenceClassification
 
 from otel_train import span, step
 from tests.support import oracle, tiny
@@ -260,6 +260,69 @@ def test_a_part_that_cannot_be_counted_is_named_instead_of_giving_a_low_figure(t
     assert "train.flops" not in forward
     assert "train.flops" not in forward.parent
     assert any(reason in note for note in report(traced.folder)["notes"])
+
+
+IDS = torch.tensor([SEQUENCES[0]])
+
+
+class Pooled(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.backbone, self.head = tiny.model(head=AutoModel), torch.nn.Linear(64, 512)
+
+    def forward(self, ids):
+        return self.head(self.backbone(ids)[0][:, -1])
+
+
+@pytest.mark.parametrize(
+    ("make", "call", "reason"),
+    [
+        (tiny.model, lambda model: model.model(IDS)[0] @ model.lm_head.weight.T, "apart from its head"),
+        (tiny.model, lambda model: model.forward(IDS).logits, "apart from its head"),
+        (Pooled, lambda model: model(IDS), "layers of its own"),
+        (Pooled, lambda model: model.forward(IDS), "takes no tokens"),
+        (tiny.model, lambda model: model(IDS, output_hidden_states=True).hidden_states[1], "backward did not start"),
+    ],
+    ids=["fused head", "forward called directly", "pooled head", "separate head", "loss on a hidden layer"],
+)
+def test_work_that_runs_out_of_sight_gives_no_figure_instead_of_a_wrong_one(traced, make, call, reason):
+    model = make()
+    with step():
+        call(model).sum().backward()
+    rank = traced().one("rank 0")
+    assert rank["train.tokens.real"] == 10
+    assert "train.flops" not in rank
+    assert reason in rank["train.flops.unknown"]
+
+
+def test_a_mask_of_another_form_gives_no_count(traced):
+    batch = padded()
+    batch["attention_mask"] = batch["attention_mask"].bool()[:, None, None].expand(-1, 1, 10, -1)
+    forward, _ = measured(traced, tiny.model(), **batch)
+    assert "train.tokens.real" not in forward
+    assert "2D mask" in forward["train.flops.unknown"]
+
+
+def test_tokens_that_are_embedded_first_count_once(traced):
+    model = tiny.model()
+    with step():
+        model(inputs_embeds=model.get_input_embeddings()(IDS)).logits.sum().backward()
+    rank = traced().one("rank 0")
+    assert rank["train.tokens.real"] == 10
+    assert rank["train.flops"] == pytest.approx(sum(oracle.training(model, SEQUENCES[:1])), rel=0.002)
+
+
+def test_a_teacher_in_a_plain_loop_adds_flops_and_no_tokens(traced):
+    student, teacher = tiny.model(), tiny.model(num_hidden_layers=3).requires_grad_(False)
+    optimizer = torch.optim.SGD(student.parameters())
+    for _ in range(3):
+        (teacher(IDS).logits - student(IDS).logits).sum().backward()
+        optimizer.step()
+    rank = traced().steps()[1]
+    assert rank.outline == ["logprobs reference", "forward", "backward", "optimizer SGD"]
+    assert rank["train.tokens.real"] == 10
+    scoring, _ = oracle.training(teacher.requires_grad_(), SEQUENCES[:1])
+    assert rank["train.flops"] == pytest.approx(scoring + sum(oracle.training(student, SEQUENCES[:1])), rel=0.002)
 
 
 def test_a_users_own_flops_feed_the_same_rates_and_replace_ours(traced):

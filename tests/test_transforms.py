@@ -67,5 +67,5 @@ def test_a_lazy_model_is_known_in_full_once_it_has_run(traced):
 
 def test_a_nested_batch_gets_a_span_and_no_count(traced):
     with step():
-        nn.Embedding(8, 4)(torch.nested.nested_tensor([IDS[0], IDS[1, :2]], layout=torch.jagged))
+        nn.Sequential(nn.Embedding(8, 4))(torch.nested.nested_tensor([IDS[0], IDS[1, :2]], layout=torch.jagged))
     assert "train.tokens.real" not in traced().one("forward").attributes

@@ -15,12 +15,13 @@ from torch.compiler import is_dynamo_compiling
 from otel_train import names
 from otel_train.integrations import patching
 from otel_train.integrations.patching import Around, Call, Hook
+from otel_train.record.spans import Attributes
 from otel_train.recording import span as spans
 from otel_train.recording.eager import never_compiled, pass_through
 from otel_train.recording.recorder import Recorder
 from otel_train.recording.span import Span
 from otel_train.work.measures import Pass
-from otel_train.work.models import SPREAD, Model, model_of, unwrap
+from otel_train.work.models import NEGLIGIBLE, SPREAD, Model, model_of, unwrap
 
 HOOKS: list[Hook] = []
 
@@ -38,6 +39,7 @@ class _Trained:
 
     model: Any = type(None)  # Called like a weak reference.
     mode = True
+    parameters = 0  # Of the last one that was given tokens.
 
 
 _thread = _Thread()
@@ -60,7 +62,7 @@ def install() -> None:
             return self._call_impl(*args, **kwargs)  # All that the original would do, so that we add no frame.
         return original(self, *args, **kwargs)
 
-    _Trained.model = type(None)
+    _Trained.model, _Trained.parameters = type(None), 0
     never_compiled(is_dynamo_compiling)
     patching.replace(torch.nn.Module, "__call__", __call__)
 
@@ -110,24 +112,35 @@ def model_call(recorder: Recorder, call: Call) -> Around:
         if outer is None:
             _Trained.model, _Trained.mode = ref(module), module.training
     with _span_for(outer, module, model, learns) as span:
-        work = None
-        if torch._C._are_functorch_transforms_active():
-            # vmap hides the batch's dimension.
-            span.measure(lambda: {names.FLOPS_UNKNOWN: "a model ran under a torch.func transform"})
-        elif span.trace is not None and not model.is_shell:
-            work = Pass.of(model, call.args[1:], call.kwargs, span.trace.read)
-        if work is None and (model.is_shell or model.is_pretrained):
+        # To run a loss under DDP's hooks, TRL puts it in place of `forward`, and passes it the model.
+        if model.is_shell or (len(call.args) > 1 and isinstance(call.args[1], torch.nn.Module)):
             yield  # The calls that it makes are the ones to measure.
             return
-        if work is None:
-            dtype = model.dtype()
-            span.measure(lambda: {names.DTYPE: dtype})
+        work = _work_of(call, model, span)
         with unobserved():
             output = yield
         if work is not None:
-            if isinstance(call.instance, torch.nn.DataParallel) and len(call.instance.device_ids) > 1:
-                work.cost = SPREAD
             account(recorder, span, work, output)
+
+
+def _work_of(call: Call, model: Model, span: Span) -> Pass | None:
+    """Where there is none to count, the span gets what can be said instead."""
+    said = {}
+    if torch._C._are_functorch_transforms_active():
+        said[names.FLOPS_UNKNOWN] = "a model ran under a torch.func transform"  # vmap hides the batch's dimension.
+    elif span.trace is not None and (work := Pass.of(model, call.args[1:], call.kwargs, span.trace.read)):
+        if isinstance(call.instance, torch.nn.DataParallel) and len(call.instance.device_ids) > 1:
+            work.cost = SPREAD
+        elif model.is_part:
+            work.cost = "a model ran apart from its head, or inside a module with large layers of its own"
+        return work
+    elif model.is_pretrained:
+        said[names.FLOPS_UNKNOWN] = "a model's input was not a batch of tokens with a 2D mask"
+    elif not model.is_lookup and 0 < NEGLIGIBLE * _Trained.parameters < model.parameters:
+        said[names.FLOPS_UNKNOWN] = "a large module that takes no tokens ran beside the model"
+    said[names.DTYPE] = model.dtype()
+    span.measure(said.copy)
+    return None
 
 
 def _span_for(outer: Span | None, module: Any, model: Model, learns: bool) -> Any:
@@ -135,12 +148,19 @@ def _span_for(outer: Span | None, module: Any, model: Model, learns: bool) -> An
         span = Span(names.FORWARD, attributes={names.EVALUATION: True})
         span.starts_step = False
         return span
+    if outer is None and not learns and model.takes_tokens and _Trained.parameters:
+        return _scoring_span(module, model)  # A teacher or a reference, beside the model that is trained.
     if outer is None or outer.phase not in _MEASURED:
         return Span(names.FORWARD)
     if outer.phase == names.FORWARD and not learns and outer.learns:
-        # A preference trainer scores its reference inside the loss. Those are not tokens trained on.
-        return Span(names.LOGPROBS, "reference" if model.is_reference or not module.training else None)
+        return _scoring_span(module, model)  # A preference trainer scores its reference inside the loss.
     return nullcontext(outer)
+
+
+def _scoring_span(module: Any, model: Model) -> Span:
+    """Its tokens are not trained on."""
+    is_reference = model.is_reference or not (module.training and model.trainable)
+    return Span(names.LOGPROBS, "reference" if is_reference else None)
 
 
 def account(recorder: Recorder, span: Span, work: Pass, output: Any) -> None:
@@ -148,10 +168,15 @@ def account(recorder: Recorder, span: Span, work: Pass, output: Any) -> None:
     work.batch_ranks = max(work.batch_ranks, recorder.batch_ranks)
     if recorder.splits_sequences:
         work.cost = "each sequence is split across ranks"
-    span.measure(work.forward)
-    if not torch.is_grad_enabled():
-        return
-    booked = None
+    learns = torch.is_grad_enabled() and work.model.trainable
+    if learns:
+        _Trained.parameters = work.model.parameters
+    trace, booked = span.trace if learns else None, None
+
+    def forward() -> Attributes:
+        if booked is None and trace and any(s.phase == names.BACKWARD and not s.measures for s in trace.spans):
+            work.cost = "backward did not start from a tensor that the model returned"
+        return work.forward()
 
     @never_compiled
     def reached(gradients: Any) -> None:
@@ -160,7 +185,8 @@ def account(recorder: Recorder, span: Span, work: Pass, output: Any) -> None:
             booked = recorder.backward
             booked.measure(work.backward)
 
-    values = output.values() if isinstance(output, Mapping) else output if isinstance(output, tuple) else (output,)
-    for value in values:
+    span.measure(forward)
+    values = output if isinstance(output, tuple | list) else (output,)
+    for value in output.values() if isinstance(output, Mapping) else values:
         if isinstance(value, torch.Tensor) and value.grad_fn is not None:
             value.grad_fn.register_prehook(reached)

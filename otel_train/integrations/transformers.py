@@ -11,7 +11,7 @@ from otel_train.integrations.torch_modules import is_unobserved, unobserved
 from otel_train.record.spans import Attributes
 from otel_train.recording.recorder import Recorder
 from otel_train.work import measures, tokens
-from otel_train.work.models import model_of
+from otel_train.work.models import mark_parts, model_of
 
 
 def _meet(recorder: Recorder, trainer: Any) -> None:
@@ -62,6 +62,13 @@ _METHODS = [
     ("evaluate", evaluate),
     ("_save_checkpoint", phase(names.CHECKPOINT)),
 ]
+
+
+def model_made(recorder: Recorder, call: Call) -> Around:
+    """A fused loss calls the backbone alone, and multiplies by the head's weight itself."""
+    yield
+    if call.instance.can_generate():
+        mark_parts(call.instance)
 
 
 def generate(recorder: Recorder, call: Call) -> Around:
@@ -137,6 +144,7 @@ HOOKS = [
     Hook("transformers.trainer", "Trainer.train", train),
     Hook("transformers.trainer", "Trainer.evaluate", evaluate),
     Hook("transformers.trainer_callback", "CallbackHandler.on_step_end", step_counted),
+    Hook("transformers.modeling_utils", "PreTrainedModel.post_init", model_made),
     Hook("transformers.generation.utils", "GenerationMixin.generate", generate),
     Hook(
         "transformers.generation.continuous_batching.continuous_api",

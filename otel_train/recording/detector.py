@@ -10,7 +10,7 @@ from otel_train.recording.span import Span
 if TYPE_CHECKING:
     from otel_train.recording.recorder import Recorder
 
-_STARTERS = (names.DATA, names.GENERATE, names.FORWARD)
+_STARTERS = (names.DATA, names.GENERATE, names.LOGPROBS, names.FORWARD)
 
 
 class Detector:

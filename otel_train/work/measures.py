@@ -57,7 +57,7 @@ class Pass:
 
     def __init__(self, model: Model, shape: Sequence[int], inputs: Mapping[str, Any], read: Read) -> None:
         self._rows, self._columns = shape[:2]
-        self._model = model
+        self.model = model
         self._late = {
             key: read(value)
             for key in self._TENSORS
@@ -109,20 +109,20 @@ class Pass:
         labels = self._get("labels")
         if labels is None or labels.shape[1] != self._target_columns or labels.dtype.kind != "i":
             return None
-        return tokens.labelled(labels, shift=self._model.is_causal)
+        return tokens.labelled(labels, shift=self.model.is_causal)
 
     @cached_property
     def _load(self) -> Load:
         mask, positions = self._get("attention_mask"), self._get("position_ids")
         bounds, ids = self._get("cu_seq_lens_q"), self._get("input_ids")
         if ids is not None and positions is not None:
-            mask = tokens.packed_mask(ids, positions, self._get("labels"), self._model.pad)
+            mask = tokens.packed_mask(ids, positions, self._get("labels"), self.model.pad)
         lengths: Lengths
         if bounds is not None and positions is None:
             lengths = np.diff(bounds.ravel()).tolist()
         else:
             lengths = tokens.lengths(self._rows, self._columns, mask, positions)
-        if self._model.has_source:
+        if self.model.has_source:
             real, labels = self._get("decoder_attention_mask"), self._get("labels")
             if real is None and labels is not None:
                 real = labels != tokens.IGNORED_LABEL

@@ -12,6 +12,7 @@ from otel_train.work.structure import UncountableError, cost_of, is_lazy, shape_
 _WRAPPERS = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine", "FullyShardedDataParallel")
 # Rates are for one device.
 SPREAD = "one process spreads the model over several devices"
+NEGLIGIBLE = 0.01  # The share of a model's weights that may go uncounted.
 
 
 def unwrap(module: Any) -> Any:
@@ -39,12 +40,14 @@ class Model:
         self.pad = getattr(config, "pad_token_id", None)
         self.has_source = getattr(config, "is_encoder_decoder", False) is True
         self.is_causal = not self.has_source and getattr(model, "can_generate", lambda: True)()
-        self.takes_tokens = any(hasattr(module, "num_embeddings") for module in model.modules())
-        self.is_pretrained = hasattr(model, "get_output_embeddings")
-        # A wrapper with next to no weights of its own is measured through the calls that it makes.
-        inner = {id(w): w for m in model.modules() if hasattr(m, "get_output_embeddings") for w in m.parameters()}
-        inside = sum(math.prod(shape_of(weight)) for weight in inner.values())
-        self.is_shell = not self.is_pretrained and inside > 0.99 * self.parameters
+        # An embedding that is called alone feeds some model, whose call has the tokens.
+        self.is_lookup = hasattr(model, "num_embeddings")
+        self.takes_tokens = not self.is_lookup and any(hasattr(m, "num_embeddings") for m in model.modules())
+        self.is_pretrained = _is_pretrained(model)
+        # A wrapper may call the models in it any number of times, so it is measured through those calls.
+        self.is_shell = not self.is_pretrained and any(map(_is_pretrained, model.modules()))
+        if self.is_shell and _own_parameters(model) > NEGLIGIBLE * self.parameters:
+            mark_parts(model)
         self.tensor_ranks = max(map(_tensor_ranks, model.parameters()), default=1)
 
     @property
@@ -55,6 +58,12 @@ class Model:
     @property
     def trainable(self) -> bool:
         return any(w is not None and w.requires_grad for slot in self._slots for w in slot.values())
+
+    @property
+    def is_part(self) -> bool:
+        """Whether it belongs to a model whose other layers run where we cannot count them."""
+        whole = _wholes.get(self._model())
+        return whole is not None and whole() is not None
 
     @property
     def is_reference(self) -> bool:
@@ -103,6 +112,22 @@ class Model:
         return backends.matmul_dtype(weight.device.type, getattr(policy, "param_dtype", None) or weight.dtype)
 
 
+def _is_pretrained(module: Any) -> bool:
+    return hasattr(module, "get_output_embeddings")
+
+
+def _own_parameters(module: Any) -> int:
+    """Those outside pretrained models. A head that is tied to one's embedding counts."""
+    if _is_pretrained(module):
+        return 0
+    own = sum(math.prod(shape_of(weight)) for weight in module.parameters(recurse=False))
+    return own + sum(map(_own_parameters, module.children()))
+
+
+def mark_parts(whole: Any) -> None:
+    _wholes.update((part, ref(whole)) for part in whole.modules() if part is not whole and _is_pretrained(part))
+
+
 def _tensor_ranks(weight: Any) -> int:
     """Over how many ranks this weight's products are split."""
     mesh = getattr(weight, "device_mesh", None)
@@ -110,6 +135,7 @@ def _tensor_ranks(weight: Any) -> int:
 
 
 _known: WeakKeyDictionary[Any, Model] = WeakKeyDictionary()
+_wholes: WeakKeyDictionary[Any, ref[Any]] = WeakKeyDictionary()
 
 
 def model_of(module: Any) -> Model:

@@ -35,7 +35,7 @@ def cost_of(model: Any) -> Cost:
     walk = _Walk(model)
     walk.module(model, "", Per.TOKEN, needs_gradient=False)
     if not walk.layers or not walk.embeds:
-        raise UncountableError("the model is not a transformer over tokens")
+        raise UncountableError("no embedding and attention modules were found in the model")
     declared = getattr(walk.config, "num_hidden_layers", walk.layers)
     if walk.layers != declared and not walk.has_source:
         raise UncountableError(f"only {walk.layers} of the model's {declared} layers have their own attention")
