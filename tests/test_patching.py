@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+import time
 
 import pytest
 import torch
@@ -45,6 +46,17 @@ def test_a_hook_cannot_swallow_or_alter_the_users_exception(traced):
     with pytest.raises(StopIteration) as caught:
         patching.wrap(next, swallows)(iter(()))
     assert [entry.name for entry in caught.traceback][1:] == ["traced"]
+
+
+def test_the_time_in_a_hook_is_charged_to_its_own_step(traced):
+    def slow(recorder, call):
+        time.sleep(call.args[0])
+        yield
+
+    for seconds in (0, 0.4, 0, 0):  # The last three are written together.
+        with otel_train.step():
+            patching.wrap(abs, slow)(seconds)
+    assert [step["train.overhead.seconds"] > 0.3 for step in traced().steps()] == [False, True, False, False]
 
 
 def test_patched_functions_can_still_be_sent_to_another_process(traced):

@@ -186,10 +186,10 @@ class Pipeline:
     def _deliver(self, finished: list[Finished]) -> None:
         self._cut += sum(item.dropped for item in finished)
         if steps := [item.rank for item in finished if item.rank is not None]:
-            cost = self._cost()
+            charged, self._charged = self._charged, self._threads_cost()
             for rank in steps:
-                rank.attributes[names.OVERHEAD_SECONDS] = (cost - self._charged) / len(steps)
-            self._charged = cost
+                in_hooks = rank.number(names.OVERHEAD_SECONDS) or 0.0
+                rank.attributes[names.OVERHEAD_SECONDS] = in_hooks + (self._charged - charged) / len(steps)
         for _, group in groupby(finished, lambda item: id(item.resource)):
             items = list(group)
             whole = Batch(items[0].resource, [span for item in items for span in item.spans])
@@ -209,9 +209,9 @@ class Pipeline:
             elif self._sender:
                 self._sender.send(pieces if pieces and chosen == whole.spans else chunks(Batch(whole.resource, chosen)))
 
-    def _cost(self) -> float:
-        """Seconds in hooks so far, and of CPU on our threads. Call it on the export thread."""
-        return time.thread_time() + self._hooks_cost() + (self._sender.cpu_seconds if self._sender else 0.0)
+    def _threads_cost(self) -> float:
+        """Seconds of CPU on our threads so far. Call it on the export thread."""
+        return time.thread_time() + (self._sender.cpu_seconds if self._sender else 0.0)
 
     def _count_losses(self) -> dict[str, int]:
         lost = {
@@ -226,5 +226,6 @@ class Pipeline:
         return lost
 
     def _send_metrics(self, metrics: Metrics, sender: Sender) -> None:
-        metrics.account(self._count_losses(), self._cost(), self._beacon.state() if self._beacon else None)
+        cost = self._threads_cost() + self._hooks_cost()
+        metrics.account(self._count_losses(), cost, self._beacon.state() if self._beacon else None)
         sender.send_metrics(metrics.collect())

@@ -36,6 +36,7 @@ class Steps:
         self.detector = Detector(recorder)
         self._attempt = 0
         self._ordinal = 0
+        self._charged = 0
 
     @property
     def detecting(self) -> bool:
@@ -181,6 +182,8 @@ class Steps:
         root.ended, root.end_mark = ended, mark
         root.failure = self.last_failure = failure
         root.set_attribute(names.COLLECTIVES, recorder.beacon.words[COLLECTIVES])
+        charged, self._charged = self._charged, recorder.run.hook_nanoseconds
+        root.set_attribute(names.OVERHEAD_SECONDS, (self._charged - charged) / 1e9)  # The export thread adds its own.
         if recorder.on_training_thread():
             with contained("Reading device memory"):
                 allocated, peak = trace.device.memory()
