@@ -3,6 +3,7 @@
 import gc
 import pickle
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import peft
@@ -54,6 +55,40 @@ def test_accumulated_batches_share_a_step(traced):
             schedule.step()
     one = ["data", "forward", "backward"] * 2 + ["clip", "optimizer SGD"]
     assert outlines(traced) == [one, [*one, "data"]]
+
+
+@pytest.mark.parametrize("prepared", [False, True])
+def test_a_users_sampler_is_not_asked_for_its_length(traced, prepared):
+    class Batches:
+        batch_size, drop_last, asked = 2, False, 0
+
+        def __iter__(self):
+            return iter([[0, 1]] * 2)
+
+        def __len__(self):
+            self.asked += 1
+            return 2
+
+    (model, optimizer), sampler = learner(), Batches()
+    data = DataLoader(torch.ones(2, 4), batch_sampler=sampler)
+    for batch in Accelerator(cpu=True).prepare(data) if prepared else data:
+        learn(model, optimizer, batch)
+    assert len(traced().steps()) == 2
+    assert sampler.asked == 0
+
+
+def test_a_deleted_models_weights_are_freed_while_its_step_is_open(traced):
+    model = tiny.model()
+    optimizer = torch.optim.SGD(model.parameters())
+    sample = model.generate(torch.tensor([[2, 3]]), max_new_tokens=1)
+    model(sample).logits.sum().backward()
+    optimizer.step()
+    weight = weakref.ref(model.lm_head.weight)
+    weight().owner = model  # As sharding libraries' hooks point back.
+    del model, optimizer
+    gc.collect()
+    assert weight() is None
+    assert traced().one("rank 0")["train.flops"] > 0
 
 
 def test_validation_stays_in_the_step_before_it_and_out_of_its_totals(traced):

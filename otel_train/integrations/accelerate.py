@@ -14,18 +14,14 @@ from otel_train.recording.recorder import Recorder
 def batches(recorder: Recorder, call: Call) -> Around:
     """Its loaders read one batch ahead, so the fetches that torch sees are out of step with the loop."""
     source = yield
-    try:
-        length = len(call.instance)
-    except TypeError:
-        length = None
-    call.result = _timed(source, length)
+    call.result = _timed(source, call.instance)
 
 
-def _timed(source: Iterator[Any], length: int | None) -> Iterator[Any]:
+def _timed(source: Iterator[Any], loader: Any) -> Iterator[Any]:
     numbers = count()
 
     def fetch(recorder: Recorder, call: Call) -> Around:
-        last = next(numbers) == length
+        last = next(numbers) > 0 and loader.end_of_dataloader  # Until the first, it is of the epoch before.
         if recorder.in_training():
             with data_span(recorder, last=last):
                 yield

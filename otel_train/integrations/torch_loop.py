@@ -1,7 +1,7 @@
 """The phases that every torch loop has: data, backward, clip and optimizer."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -30,13 +30,17 @@ def data_span(recorder: Recorder, *, last: bool) -> Any:
 
 def fetch(recorder: Recorder, call: Call) -> Around:
     if recorder.in_training():
-        batches = call.instance
-        try:
-            last = batches._num_yielded >= len(batches)
-        except TypeError:
-            last = False
-        with data_span(recorder, last=last):
+        with data_span(recorder, last=recorder.steps.due and _is_used_up(call.instance)):
             yield
+
+
+def _is_used_up(batches: Any) -> bool:
+    """Only torch's own samplers are asked for their length: another's may shuffle, or call a collective."""
+    outer = batches._index_sampler
+    samplers = outer, getattr(outer, "sampler", outer)
+    if not all(type(one).__module__.startswith("torch.") and isinstance(one, Sized) for one in samplers):
+        return False
+    return bool(batches._num_yielded >= len(outer))
 
 
 def start_workers(recorder: Recorder, call: Call) -> Around:

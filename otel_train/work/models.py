@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Iterator
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
@@ -29,8 +30,8 @@ def unwrap(module: Any) -> Any:
 class Model:
     def __init__(self, model: Any) -> None:
         self._model = ref(model)
-        # The modules' own dictionaries, because FSDP2 and .to() put other tensors into them.
-        self._slots = [module._parameters for module in model.modules() if module._parameters]
+        # Not the weights: FSDP2 and .to() put others in their place, and a deleted model's must be freed.
+        self._layers = [ref(module) for module in model.modules() if module._parameters]
         adapters = (module for module in model.modules() if "base_layer" in module._modules)
         self._adapter = next((ref(layer) for layer in adapters if layer is not model), lambda: None)
         self._costs: dict[object, Cost | str] = {}
@@ -50,14 +51,18 @@ class Model:
             mark_parts(model)
         self.tensor_ranks = max(map(_tensor_ranks, model.parameters()), default=1)
 
+    def _weights(self) -> Iterator[Any]:
+        layers = (layer for held in self._layers if (layer := held()) is not None)
+        return (weight for layer in layers for weight in layer._parameters.values() if weight is not None)
+
     @property
     def weight(self) -> Any:
         """One that stands for them all, or None."""
-        return next((w for slot in self._slots for w in slot.values() if w is not None), None)
+        return next(self._weights(), None)
 
     @property
     def trainable(self) -> bool:
-        return any(w is not None and w.requires_grad for slot in self._slots for w in slot.values())
+        return any(weight.requires_grad for weight in self._weights())
 
     @property
     def is_part(self) -> bool:
@@ -78,7 +83,7 @@ class Model:
         """
         layer = self._adapter()
         adapters = layer is not None and (layer.disable_adapters, layer.merged, *layer.active_adapters)
-        trained = backward and [w.requires_grad for slot in self._slots for w in slot.values() if w is not None]
+        trained = backward and [weight.requires_grad for weight in self._weights()]
         key = adapters, bytes(trained)
         if key not in self._costs:
             if len(self._costs) > 16:
