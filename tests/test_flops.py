@@ -39,6 +39,7 @@ ENCODERS = {
     "bert": SCORER,
     "bert masked": {"head": AutoModelForMaskedLM},
     "roberta": SCORER,
+    "xlm-roberta head first": {"head": AutoModelForMaskedLM},
     "distilbert": SCORER,
     "modernbert": {**SCORER, "cls_token_id": 2, "sep_token_id": 1},
 }
@@ -105,6 +106,17 @@ def test_generation_flops_are_torchs(traced, name):
     assert generate["train.flops"] == pytest.approx(oracle.generation(model, SEQUENCES, [5] * 3), rel=0.002)
 
 
+@pytest.mark.parametrize(
+    "option", [{"num_beams": 2}, {"use_cache": False}, {"guidance_scale": 2.0}, {"prompt_lookup_num_tokens": 2}]
+)
+def test_other_kinds_of_decoding_have_tokens_and_no_flops(traced, option):
+    tiny.model().eval().generate(torch.tensor([[2, 3, 2]]), min_new_tokens=3, max_new_tokens=3, **option)
+    generate = traced().one("generate transformers")
+    assert generate["gen_ai.usage.output_tokens"] == 3
+    assert "train.flops" not in generate
+    assert next(iter(option)) in generate["train.flops.unknown"]
+
+
 def test_a_row_ends_at_a_stopping_criterion_and_a_sampled_pad_is_a_token(traced):
     model, prompts = tiny.model(), torch.tensor([[2, 3], [4, 5]])
     only = lambda token: {"prefix_allowed_tokens_fn": lambda *_: [token], "max_new_tokens": 6}  # noqa: E731
@@ -140,6 +152,12 @@ def lora(*targets, **options):
 )
 def test_frozen_weights_cost_no_gradient(traced, change):
     model = change(tiny.model())
+    assert flops(traced, model, **padded()) == pytest.approx(oracle.training(model, SEQUENCES), rel=0.002)
+
+
+@pytest.mark.parametrize("name", ["gpt_neox", "falcon", "phi"])
+def test_lora_in_blocks_whose_mlp_runs_beside_attention(traced, name):
+    model = peft.get_peft_model(tiny.model(name), peft.LoraConfig(r=4, target_modules="all-linear"))
     assert flops(traced, model, **padded()) == pytest.approx(oracle.training(model, SEQUENCES), rel=0.002)
 
 
@@ -250,6 +268,7 @@ def test_a_model_inside_the_users_own_module_is_counted(traced):
     [
         (lambda: tiny.model("mamba"), "not a linear layer's"),
         (lambda: tiny.model("deberta-v2", **SCORER), "not a standard attention"),
+        (lambda: tiny.model("diffllama"), "not a standard attention"),
         (lambda: tiny.model("albert", **SCORER), "1 of the model's 2 layers"),
         (lambda: lora("q_proj", use_dora=True)(tiny.model()), "other than plain LoRA"),
     ],

@@ -13,6 +13,14 @@ from otel_train.recording.recorder import Recorder
 from otel_train.work import measures, tokens
 from otel_train.work.models import mark_parts, model_of
 
+# Options of `generate`, each with the value at which decoding is the plain kind that we can count.
+_ONE_PASS_A_TOKEN = {
+    "use_cache": True,
+    "num_beams": 1,
+    "guidance_scale": 1,
+    **dict.fromkeys(("assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens", "custom_generate")),
+}
+
 
 def _meet(recorder: Recorder, trainer: Any) -> None:
     """Only now is the trainer's own class known."""
@@ -101,8 +109,9 @@ def _measure_generation(call: Call, output: Any, read: measures.Read) -> measure
         return None
     model = model_of(module)
     cost = measures.cost_for(model, given)
-    if option("use_cache") is False or (option("num_beams") or 1) > 1 or option("assistant_model") is not None:
-        cost = "generation used beams, an assistant model or no KV cache"
+    for name, plain in _ONE_PASS_A_TOKEN.items():
+        if option(name) not in (None, plain):
+            cost = f"generation with this {name} is not one pass for each token"
     rows, columns = prompt.shape[:2]
     skipped = 1 if model.has_source else 0 if ids is None else columns
     late_tokens = read(sequences[:, skipped:])

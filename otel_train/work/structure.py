@@ -21,10 +21,14 @@ _PROJECTIONS = {
 }
 # Children that all read their parent's input, rather than the child before them.
 _PARALLEL = re.compile(r"gate(_proj)?|up_proj|w[13]|wi_[01]|router|experts|shared_expert(s|_gate)?")
+# Children that run first or last, wherever they are declared.
+_ORDER = {"input_layernorm": -1, "lm_head": 1, "classifier": 1}
 _CROSS = re.compile(r"EncDecAttention|encoder_attn|cross_?att")
 _POOLED = ("classifier", "pre_classifier", "classification_head", "head")
 # They run only when a call brings images or sound, and such a call is not counted.
-_OTHER_MODALITY = re.compile(r"(vision|audio)_(tower|model)|visual|multi_modal_projector|embed_(vision|audio)")
+_OTHER_MODALITY = re.compile(
+    r"(vision|audio)_(tower|model|embed_tokens)|visual|multi_modal_projector|embed_(vision|audio)"
+)
 
 
 class UncountableError(Exception):
@@ -36,6 +40,8 @@ def cost_of(model: Any) -> Cost:
     walk.module(model, "", Per.TOKEN, needs_gradient=False)
     if not walk.layers or not walk.embeds:
         raise UncountableError("no embedding and attention modules were found in the model")
+    if walk.has_source and not any(unit.per is Per.SOURCE_PAIR for unit in walk.cost.forward):
+        raise UncountableError("the model's encoder was not found")
     declared = getattr(walk.config, "num_hidden_layers", walk.layers)
     if walk.layers != declared and not walk.has_source:
         raise UncountableError(f"only {walk.layers} of the model's {declared} layers have their own attention")
@@ -120,8 +126,13 @@ class _Walk:
 
     def container(self, module: Any, path: str, per: Per, needs_gradient: bool) -> bool:
         given = needs_gradient
-        for name, child in sorted(module.named_children(), key=lambda item: item[0] != "input_layernorm"):
+        norms = [child for child in module.children() if "Norm" in type(child).__name__]
+        # In a parallel block the MLP reads what attention reads, and not what it gives.
+        is_parallel = len(norms) == 1 or hasattr(module, "ln_mlp") or getattr(module, "use_parallel_residual", False)
+        for name, child in sorted(module.named_children(), key=lambda item: _ORDER.get(item[0], 0)):
             reads = given if _PARALLEL.fullmatch(name) else needs_gradient
+            if name == "mlp" and is_parallel:
+                reads = given or any(map(_trainable, norms))
             needs_gradient |= self.module(child, f"{path}.{name}", per, reads)
         return needs_gradient
 
@@ -162,7 +173,7 @@ class _Walk:
         others = [child for name, child in module.named_children() if name not in linear]
         hides_weights = any(_features(inner) for child in others for inner in child.modules())
         made = {letter for name in linear for letter in _PROJECTIONS.get(name, "?")}
-        if made != set("qkv") or hides_weights or re.search("Sparse|Linear|Local", kind):
+        if made != set("qkv") or hides_weights or re.search("Sparse|Linear|Local|Diff|Nystrom|Mra", kind):
             raise UncountableError(f"{kind} is not a standard attention")
         cross = bool(_CROSS.search(path))
         if cross and not self.has_source:
