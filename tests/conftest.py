@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_DISABLE_TELEMETRY="1", GLOO_SOCKET_IFNAME="lo", GRPC_VERBOSITY="ERROR")
@@ -24,6 +25,13 @@ class Tracing:
     def __call__(self):
         otel_train.uninstrument()
         return spans.read(self.folder)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """Each `instrument()` looks through the heap for optimizers, and the imports alone put a million objects there."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -234,6 +234,7 @@ def test_each_way_of_saving_is_one_checkpoint_and_pickling_is_none(traced, tmp_p
 
 def test_a_gc_pause_is_a_span_and_a_finding(traced):
     model, optimizer = learner()
+    model.heap = [[] for _ in range(2_000_000)]
     for _ in range(3):
         learn(model, optimizer)
         gc.collect()
