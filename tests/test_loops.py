@@ -1,6 +1,7 @@
 """Hand-written loops, with no edit."""
 
 import gc
+import io
 import pickle
 import time
 import weakref
@@ -230,6 +231,28 @@ def test_each_way_of_saving_is_one_checkpoint_and_pickling_is_none(traced, tmp_p
     steps = traced().steps()
     assert [step.outline for step in steps] == [[*PLAIN, "checkpoint"]] * len(saves)
     assert [step.one("checkpoint").outline for step in steps] == [[]] * len(saves)
+
+
+def test_a_checkpoint_lasts_from_opening_its_file_to_closing_it(traced, tmp_path):
+    class SlowToFlush(io.BytesIO):
+        def flush(self):
+            time.sleep(0.2)
+
+    model, optimizer = learner()
+    learn(model, optimizer)
+    torch.save(torch.ones(2), saved := SlowToFlush())
+    learn(model, optimizer)
+    with pytest.raises(RuntimeError, match="does not exist"):
+        torch.save(model, tmp_path / "missing" / "model.pt")
+    learn(model, optimizer)
+    with pytest.raises(TypeError, match="cannot pickle"):
+        torch.save((n for n in "ab"), tmp_path / "model.pt")
+    learn(model, optimizer)
+    found = traced()
+    assert [step.outline for step in found.steps()] == [[*PLAIN, "checkpoint"]] * 3 + [PLAIN]
+    assert [span.failed for span in found.named("checkpoint")] == [False, True, True]
+    assert found.named("checkpoint")[0].seconds >= 0.2
+    assert torch.load(io.BytesIO(saved.getvalue())).tolist() == [1, 1]
 
 
 def test_a_gc_pause_is_a_span_and_a_finding(traced):
