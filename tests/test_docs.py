@@ -21,17 +21,12 @@ def test_the_readmes_python(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.untimed
 def test_the_readmes_grpo_script_trains_a_real_model_into_jaeger(tmp_path, endpoint, jaeger):
     script = re.search(r"OTEL_TRAIN=1 python (\S+)", README)[1]
     assert "otel_train" not in (ROOT / script).read_text()
     endpoint.forward = jaeger.take
-    run(
-        [sys.executable, ROOT / script],
-        tmp_path,
-        OTEL_TRAIN=1,
-        OTEL_EXPORTER_OTLP_ENDPOINT=endpoint.url,
-        OMP_NUM_THREADS=2,
-    )
+    run([sys.executable, ROOT / script], tmp_path, OTEL_TRAIN=1, OTEL_EXPORTER_OTLP_ENDPOINT=endpoint.url)
     assert "policy 135M" in run([OTEL_TRAIN, "report"], tmp_path).stdout
     served = jaeger.trace(spans.read(tmp_path / "otel-train-runs").steps()[1].trace_id)["spans"]
     assert {"generate transformers", "reward correct", "optimizer AdamW"} < {span["operationName"] for span in served}
@@ -46,6 +41,7 @@ def test_the_readmes_demo(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.untimed
 def test_the_demo_takes_a_real_model_and_the_plain_example_runs(tmp_path):
     from tests.support import tiny
 

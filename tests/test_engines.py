@@ -47,6 +47,7 @@ def job(folder, name, **variables):
     return spans.read(only)
 
 
+@pytest.mark.untimed
 def test_vllm_alone(tmp_path):
     found = job(tmp_path, "alone")
     assert [(span.name, span.parent_id) for span in found] == [
@@ -80,6 +81,7 @@ def check_grpo(folder, steps):
     assert steps[1].one("weight_sync")["train.weight_sync.bytes"] == 4 * tiny.model(**SHAPE).num_parameters()
 
 
+@pytest.mark.untimed
 def test_trl_with_vllm_colocated(tmp_path):
     steps = job(tmp_path, "colocated", OTEL_TRAIN_PEAK_TFLOPS=1).steps()
     check_grpo(tmp_path, steps)
@@ -170,6 +172,7 @@ def test_deepspeed_alone_under_its_own_launcher(tmp_path, stage):
     assert faults(report(tmp_path / "otel-train-runs")) == [("straggler", 1, "forward", None)]
 
 
+@pytest.mark.untimed
 def test_deepspeed_under_a_trainer(tmp_path):
     command = [*launcher(2, python=PROGRAMS / "python"), "-m", "tests.jobs.with_deepspeed", "trainer", 2]
     run(command, tmp_path, OTEL_TRAIN=1, **ON_CPU)

@@ -64,7 +64,7 @@ assert threading.active_count() == 1
     [
         "from trl import GRPOTrainer",
         *(
-            pytest.param(line, marks=pytest.mark.slow)
+            pytest.param(line, marks=[pytest.mark.slow, pytest.mark.untimed])
             for line in ("from transformers import Trainer", "import accelerate", "import lightning")
         ),
     ],
@@ -100,6 +100,7 @@ otel_train.instrument()
 
 
 @pytest.mark.slow
+@pytest.mark.untimed
 def test_opentelemetry_instrument_itself_switches_tracing_on(tmp_path, endpoint):
     programs = ROOT / ".venv-oldest/bin"  # No release of the command accepts the newest SDK.
     if not (programs / "opentelemetry-instrument").exists():
@@ -111,6 +112,7 @@ def test_opentelemetry_instrument_itself_switches_tracing_on(tmp_path, endpoint)
 
 
 @pytest.mark.slow
+@pytest.mark.untimed
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_outside_the_checkout_the_variable_the_demo_and_the_stack_work(tmp_path, source):
     if source == "wheel":
