@@ -1,5 +1,8 @@
 PYTHON ?= python3
 PIP = -m pip install --quiet
+# The tests start hundreds of interpreters. With bytecode kept, the side environments need compile only what they import.
+unexport PYTHONDONTWRITEBYTECODE
+.venv-oldest/ready .venv-engines/ready: PIP += --no-compile
 # An editable install copies the start-up hook, so a change to it needs another install.
 PACKAGE = pyproject.toml $(wildcard startup/*.*)
 OLDEST_TESTS = tests/test_api.py tests/test_grpo.py tests/test_trainers.py tests/test_otlp.py tests/test_metrics.py

@@ -27,6 +27,7 @@ def test_a_healthy_setup_sends_a_test_span_and_shows_no_secret(endpoint, monkeyp
 
 
 @pytest.mark.slow
+@pytest.mark.untimed
 def test_mistakes_are_explained(endpoint, monkeypatch, warnings):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", endpoint.over_grpc())
     monkeypatch.setenv("OTEL_TRAIN_TIMNG", "sync")

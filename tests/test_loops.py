@@ -383,6 +383,7 @@ if __name__ == "__main__":
 
 
 @pytest.mark.slow
+@pytest.mark.untimed
 def test_forked_and_spawned_workers_work_and_leave_no_files(tmp_path):
     (tmp_path / "train.py").write_text(WORKERS)
     python("import runpy; runpy.run_path('train.py', run_name='__main__')", tmp_path, OTEL_TRAIN=1)

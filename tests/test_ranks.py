@@ -175,6 +175,7 @@ def test_if_only_some_ranks_are_traced_nothing_blocks(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.untimed
 def test_accelerate_launch(tmp_path):
     command = [
         Path(sys.executable).with_name("accelerate"),
@@ -200,6 +201,7 @@ def test_a_restart_keeps_the_run_and_reuses_no_trace_id(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.untimed
 def test_sharded_weights_count_in_full_and_a_shared_batch_once(tmp_path):
     run([*launcher(2), "-m", "tests.jobs.sharded", "cpu"], tmp_path)
     expected = sum(oracle.training(tiny.model(), [list(range(2, 10))]))

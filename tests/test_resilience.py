@@ -72,6 +72,7 @@ def test_a_bad_collector(train, tmp_path, collector, monkeypatch):
 
 
 @slow
+@pytest.mark.untimed
 def test_sending_resumes_after_a_collector_restarts(train, tmp_path):
     with ThreadPoolExecutor(1) as pool:
         with servers.Endpoint() as first:
@@ -122,6 +123,7 @@ def test_a_deleted_folder(train, tmp_path):
 
 
 @slow
+@pytest.mark.untimed
 def test_two_jobs_started_together_in_one_folder(train, tmp_path):
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(train, ["nothing"] * 2))
@@ -137,6 +139,7 @@ def test_a_fork_in_mid_span_or_a_stepping_clock_changes_nothing(train, tmp_path,
 
 
 @slow
+@pytest.mark.untimed
 def test_a_million_spans_in_one_step(train, endpoint):
     step = train("flood", "A step keeps", OTEL_EXPORTER_OTLP_ENDPOINT=endpoint.url).spans.steps()[3]
     assert len(step.children) <= 4000
@@ -167,6 +170,7 @@ def test_a_huge_attribute_is_cut_and_says_by_how_much(traced, warnings):
 
 
 @slow
+@pytest.mark.untimed
 def test_a_huge_attribute_and_ten_thousand_targets_in_a_real_process(train, endpoint):
     train("huge attribute", "was cut", OTEL_EXPORTER_OTLP_ENDPOINT=endpoint.url, OTEL_TRAIN_DIR="off")
     found = train("many targets", "distinct span names", OTEL_EXPORTER_OTLP_ENDPOINT=endpoint.url).spans

@@ -95,6 +95,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.untimed
 @pytest.mark.parametrize(
     ("start", "answer", "crashes"),
     [
