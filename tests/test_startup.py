@@ -38,6 +38,8 @@ def test_the_variable_traces_an_unedited_script_and_a_bad_setting_is_one_warning
     assert [step.outline for step in spans.read(folder).steps()] == [["forward", "backward", "optimizer SGD"]] * 2
 
 
+@pytest.mark.slow
+@pytest.mark.untimed
 @pytest.mark.parametrize(
     ("variables", "warnings"),
     [({"OTEL_TRAIN": "0"}, 0), ({"OTEL_TRAIN": "please"}, 1), ({"OTEL_TRAIN": "1", "OTEL_SDK_DISABLED": "true"}, 0)],
@@ -59,15 +61,11 @@ assert threading.active_count() == 1
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
+@pytest.mark.untimed
 @pytest.mark.parametrize(
     "first",
-    [
-        "from trl import GRPOTrainer",
-        *(
-            pytest.param(line, marks=[pytest.mark.slow, pytest.mark.untimed])
-            for line in ("from transformers import Trainer", "import accelerate", "import lightning")
-        ),
-    ],
+    ["from trl import GRPOTrainer", "from transformers import Trainer", "import accelerate", "import lightning"],
 )
 def test_a_library_that_imports_torch_itself_is_patched_once_it_is_whole(tmp_path, first):
     code = f"{first}\nimport pathlib\nfrom tests.support import tiny\ntiny.grpo(pathlib.Path()).train()"
@@ -78,6 +76,8 @@ def test_a_library_that_imports_torch_itself_is_patched_once_it_is_whole(tmp_pat
     ]
 
 
+@pytest.mark.slow
+@pytest.mark.untimed
 def test_all_ways_of_switching_on_together_export_each_span_once(tmp_path, endpoint):
     """This loads the entry point just as `opentelemetry-instrument` does, after a distro has set a provider."""
     code = f"""

@@ -59,7 +59,7 @@ def test_a_job_that_moves_on_had_a_slow_step(tmp_path):
     ("ranks", "job", "where", "words"),
     [
         pytest.param(2, [*DDP, "backward=raise"], ("backward", None), "raised KeyError", id="raise"),
-        pytest.param(2, [*DDP, "forward=SIGKILL"], ("forward", None), "was killed", id="SIGKILL"),
+        pytest.param(2, [*DDP, "forward=SIGKILL"], ("forward", None), "was killed", id="SIGKILL", marks=slow),
         pytest.param(3, [*DDP, "optimizer=SIGTERM"], ("optimizer", "SGD"), "was killed", id="SIGTERM", marks=slow),
         pytest.param(2, [*DDP, "forward=oom"], ("forward", None), "out of memory", id="memory", marks=slow),
         pytest.param(2, grpo("raise"), ("reward", "judge"), "raised KeyError", id="grpo raise", marks=slow),
@@ -95,16 +95,15 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.untimed
 @pytest.mark.parametrize(
     ("start", "answer", "crashes"),
     [
         pytest.param("train()", "sys.exit(1)", True, id="caught, to exit"),
-        pytest.param("train()", "continue", False, id="caught, to go on", marks=slow),
-        pytest.param("torch.multiprocessing.spawn(train)", "raise", True, id="spawned", marks=slow),
-        pytest.param(
-            "torch.multiprocessing.start_processes(train, start_method='fork')", "raise", True, id="forked", marks=slow
-        ),
+        pytest.param("train()", "continue", False, id="caught, to go on"),
+        pytest.param("torch.multiprocessing.spawn(train)", "raise", True, id="spawned"),
+        pytest.param("torch.multiprocessing.start_processes(train, start_method='fork')", "raise", True, id="forked"),
     ],
 )
 def test_an_error_that_python_never_prints_is_a_crash_if_it_ends_the_loop(tmp_path, start, answer, crashes):
