@@ -16,7 +16,7 @@ test: .venv/dev
 	.venv/bin/pytest -m "not slow" $(ARGS)
 
 test-all: test environments
-	.venv/bin/pytest -m "slow and untimed" --numprocesses 2 --dist loadfile $(ARGS)
+	.venv/bin/pytest -m "slow and untimed" --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 	.venv/bin/pytest -m "slow and not untimed" $(ARGS)
 	.venv-oldest/bin/pytest -m "not slow" $(OLDEST_TESTS)
 

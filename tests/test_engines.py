@@ -122,6 +122,7 @@ def requests_under(endpoint, span):
     ]
 
 
+@pytest.mark.untimed
 def test_a_servers_own_spans_appear_under_our_generate(tmp_path, server):
     url, endpoint = server
     found = job(tmp_path, "served", SERVER=url, OTEL_TRAIN_PEAK_TFLOPS=1)
@@ -132,6 +133,7 @@ def test_a_servers_own_spans_appear_under_our_generate(tmp_path, server):
     assert not {"train.mfu", "train.memory.bytes_per_second"} & in_steps[0].attributes.keys()
 
 
+@pytest.mark.untimed
 def test_async_grpos_child_process_is_linked_to_the_run(tmp_path, server):
     url, endpoint = server
     found = job(tmp_path, "asynchronous", SERVER=url)

@@ -34,6 +34,11 @@ NEEDS = {
     "logprobs": {"num_iterations": 2},
     "checkpoint": {"save_strategy": "steps", "save_steps": 1, "save_only_model": True},
 }
+HEALTHY = [{"name": f"healthy-{n}", "trainer": ("grpo", "sft")[n % 2], "steps": 12} for n in range(10)]
+IRREGULAR = [
+    {"name": "sometimes", "phase": "reward", "fault": 0.4, "at": [3, 6, 9], "steps": 11},
+    {"name": "saving", "phase": "checkpoint", "rank": 0, "fault": DELAY, "options": NEEDS["checkpoint"]},
+]
 
 
 def scenarios(ranks, trainer):
@@ -43,7 +48,7 @@ def scenarios(ranks, trainer):
         rank = ranks - 1 if phase in ("log", "checkpoint") else index % ranks
         steps = 7 if phase == "logprobs" else 5
         yield {
-            "name": phase.replace(" ", "-"),
+            "name": f"{trainer} {phase}".replace(" ", "-"),
             "trainer": trainer,
             "phase": phase,
             "rank": rank,
@@ -65,13 +70,22 @@ def test_a_slow_reward_on_one_rank(tmp_path):
     assert len(shared_traces(tmp_path)) == 5
 
 
+@pytest.fixture(scope="module", params=[2, 3])
+def ranks(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory, ranks):
+    """One launch makes all the runs, since starting it takes longer than most of them."""
+    plan = [*HEALTHY, *scenarios(ranks, "grpo"), *scenarios(ranks, "sft"), *(IRREGULAR if ranks == 2 else ())]
+    return train(tmp_path_factory.mktemp("planted"), ranks, plan)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("trainer", ["grpo", "sft"])
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_a_delay_planted_in_each_phase_names_that_rank_and_phase_alone(tmp_path, ranks, trainer):
-    plan = list(scenarios(ranks, trainer))
-    results = train(tmp_path, ranks, plan)
-    for scenario in plan:
+def test_a_delay_planted_in_each_phase_names_that_rank_and_phase_alone(results, ranks, trainer):
+    for scenario in scenarios(ranks, trainer):
         result = results[scenario["name"]]
         assert faults(result) == [("straggler", scenario["rank"], *(EVERYWHERE | IN_GRPO)[scenario["phase"]])]
         every = 0.5 if scenario["phase"] == "logprobs" else 1
@@ -79,19 +93,14 @@ def test_a_delay_planted_in_each_phase_names_that_rank_and_phase_alone(tmp_path,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_ten_healthy_runs_have_no_fault(tmp_path, ranks):
-    plan = [{"name": f"healthy-{n}", "trainer": ("grpo", "sft")[n % 2], "steps": 12} for n in range(10)]
-    assert [faults(result) for result in train(tmp_path, ranks, plan).values()] == [[]] * 10
+def test_ten_healthy_runs_have_no_fault(results):
+    assert [faults(results[scenario["name"]]) for scenario in HEALTHY] == [[]] * 10
 
 
 @pytest.mark.slow
-def test_now_and_then_and_work_done_for_all(tmp_path):
-    plan = [
-        {"name": "sometimes", "phase": "reward", "fault": 0.4, "at": [3, 6, 9], "steps": 11},
-        {"name": "saving", "phase": "checkpoint", "rank": 0, "fault": DELAY, "options": NEEDS["checkpoint"]},
-    ]
-    sometimes, saving = train(tmp_path, 2, plan).values()
+@pytest.mark.parametrize("ranks", [2], indirect=True)
+def test_now_and_then_and_work_done_for_all(results):
+    sometimes, saving = results["sometimes"], results["saving"]
     assert faults(sometimes) == [("straggler", 1, "reward", "judge")]
     assert sometimes["findings"][0]["seconds"] == pytest.approx(3 * 0.4 / 10, rel=0.2)
     assert "3 of 10 steps" in sometimes["findings"][0]["summary"]
