@@ -12,20 +12,12 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 import otel_train
-from benchmarks.measure import alternate, ratio, show
+from benchmarks.measure import ATTRIBUTES, alternate, ratio, show
 
 STEPS, SPANS = 10, 100
 provider = TracerProvider()
 provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
 tracer = provider.get_tracer("benchmark")
-# What each of our spans carries unasked.
-ATTRIBUTES = {
-    "train.phase": "reward",
-    "train.target": "judge",
-    "train.step": 1,
-    "train.device.type": "cpu",
-    "train.timing": "host",
-}
 
 
 def ours() -> None:

@@ -32,6 +32,7 @@ PHASES = (
     *(DATA, WAKE, WEIGHT_SYNC, GENERATE, TOOL, SLEEP, LOGPROBS, REWARD, ADVANTAGES),
     *(FORWARD, BACKWARD, CLIP, OPTIMIZER, LOG, EVAL, CHECKPOINT, COMPILE, GC, WAIT),
 )
+KNOWN_PHASES = frozenset(PHASES)
 # No span has this phase: it stands for the part of a step that none covers.
 UNEXPLAINED = "unexplained"
 

@@ -4,8 +4,8 @@ It wraps Module.__call__, since global hooks make torch.compile warn and hooks o
 """
 
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 from weakref import ref
 
@@ -67,14 +67,14 @@ def install() -> None:
     patching.replace(torch.nn.Module, "__call__", __call__)
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
+class unobserved:
     """Module calls in here are part of work that is accounted for already."""
-    before, _thread.inside = _thread.inside, True
-    try:
-        yield
-    finally:
-        _thread.inside = before
+
+    def __enter__(self) -> None:
+        self._before, _thread.inside = _thread.inside, True
+
+    def __exit__(self, *details: object) -> None:
+        _thread.inside = self._before
 
 
 def is_unobserved() -> bool:

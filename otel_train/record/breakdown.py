@@ -22,7 +22,6 @@ class Part(NamedTuple):
 UNEXPLAINED = Part(names.UNEXPLAINED)
 WAITING = Part(names.WAIT)
 
-_KNOWN = frozenset(names.PHASES)
 _INTERRUPTIONS = frozenset((names.WAIT, names.GC, names.COMPILE))
 
 
@@ -79,7 +78,7 @@ def break_down(rank: SpanData, spans: Iterable[SpanData]) -> Breakdown:
 def _stays_inside(outer: Part, inner: Part) -> bool:
     if outer.phase == names.EVAL:
         return inner.phase not in _INTERRUPTIONS
-    return outer.phase in _KNOWN and inner.phase not in _KNOWN
+    return outer.phase in names.KNOWN_PHASES and inner.phase not in names.KNOWN_PHASES
 
 
 def _shares(parent: SpanData, children: list[SpanData]) -> Iterator[tuple[SpanData, float]]:

@@ -94,7 +94,7 @@ class Recorder:
     def enclosing(self) -> Span | None:
         """The innermost open span that is one of our phases, looking past a user's own."""
         span = self.current()
-        while span is not None and span.phase not in names.PHASES:
+        while span is not None and span.phase not in names.KNOWN_PHASES:
             span = span.parent
         return span
 

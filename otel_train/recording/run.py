@@ -19,6 +19,7 @@ from otel_train.record.spans import Attributes
 from otel_train.recording import identity as identities
 from otel_train.recording import values
 from otel_train.recording.errors import Failure
+from otel_train.recording.finish import Shipment
 from otel_train.recording.identity import Identity
 from otel_train.recording.span import Span
 from otel_train.settings import Settings
@@ -117,8 +118,6 @@ class Run:
                 return
             self.start()
         if self._pipeline is not None:
-            from otel_train.recording.finish import Shipment
-
             self._pipeline.submit(Shipment(trace, spans, self))
 
     def _is_main_work(self, trace: "Trace") -> bool:
