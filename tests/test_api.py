@@ -76,6 +76,25 @@ def test_decorators_trace_plain_and_async_functions(traced):
     assert pickle.loads(pickle.dumps(decorated)) is decorated
 
 
+def test_a_decorated_generator_gets_a_warning_instead_of_a_span_with_none_of_its_work(traced, warnings):
+    @span("generate")
+    def tokens():
+        yield 1
+
+    @span("generate")
+    async def stream():
+        yield 2
+
+    async def read():
+        return [token async for token in stream()]
+
+    with step():
+        assert [*tokens(), *asyncio.run(read())] == [1, 2]
+    assert traced().one("rank 0").find("generate") == []
+    (warning,) = warnings()
+    assert "decorated generator" in warning
+
+
 @pytest.mark.parametrize(
     ("given", "stored"),
     [

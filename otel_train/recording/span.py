@@ -94,6 +94,14 @@ class Span:
         return Span(self.phase, self.target, self.given)
 
     def __call__(self, function: F) -> F:
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            if active is not None:
+                faults.warn_once(
+                    "generator",
+                    "A decorated generator gets no span, since its work is done after the call has returned. "
+                    "Put `with span(...)` around the loop that reads it, or around the work between its yields.",
+                )
+            return function
         fresh = self._copy()._copy  # The function stays picklable by value, whatever becomes of `self`.
 
         @functools.wraps(function)
