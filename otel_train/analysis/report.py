@@ -170,7 +170,7 @@ def build(run: Run) -> Report:
 
 def step_order(part: Part) -> tuple[float, str]:
     """As phases occur in a step. The user's own come before waiting, and the unexplained rest is last."""
-    if part.phase in names.PHASES:
+    if part.phase in names.KNOWN_PHASES:
         return names.PHASES.index(part.phase), part.name
     return len(names.PHASES) - (0 if part.phase == names.UNEXPLAINED else 1.5), part.name
 

@@ -102,10 +102,7 @@ def profiling_enter(recorder: Recorder, call: Call) -> Around:
     name = call.instance.name
     owner, dot, label = name.partition(".")
     label = label if dot and owner.isidentifier() else name
-    scoring = _scoring.get()
-    if scoring is None and label in _OWN_LABELS:
-        return
-    outer = recorder.enclosing()
+    outer, scoring = recorder.enclosing(), _scoring.get()
     span = scoring.span_for(label) if scoring and not (outer and outer.phase == names.REWARD) else None
     if span is None and label in _GENERATION_LABELS:
         span = None if outer and outer.phase == names.GENERATE else Span(names.GENERATE, "transformers")

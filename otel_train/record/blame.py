@@ -16,7 +16,7 @@ def open_part(open_spans: Sequence[str]) -> Part | None:
     """The innermost of our own phases that is open, or else the innermost of the user's."""
     parts = [Part(phase, target or None) for phase, _, target in (n.partition(" ") for n in open_spans)]
     parts = [part for part in parts if part.phase != names.WAIT] or parts
-    parts = [part for part in parts if part.phase in names.PHASES] or parts
+    parts = [part for part in parts if part.phase in names.KNOWN_PHASES] or parts
     return parts[-1] if parts else None
 
 

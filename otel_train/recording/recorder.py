@@ -208,13 +208,13 @@ class Recorder:
 
     def _admit(self, phase: object, target: object) -> tuple[int, str, str | None]:
         """Bounds the distinct names, which are also labels of metrics and rows of the report."""
-        if len(self._names) >= MAX_NAMES and not (phase in names.PHASES and target is None):
+        if len(self._names) >= MAX_NAMES and not (phase in names.KNOWN_PHASES and target is None):
             warn_once(
                 "names",
                 f"More than {MAX_NAMES} distinct span names. Further targets are recorded as {OTHER}: "
                 "put what varies in an attribute.",
             )
-            known = phase in names.PHASES or any(phase == seen for seen, _ in self._names)
+            known = phase in names.KNOWN_PHASES or any(phase == seen for seen, _ in self._names)
             phase, target = phase if known else OTHER, OTHER
         word = values.text(phase, MAX_NAME_LENGTH) or OTHER
         word += "_" * (word == names.RANK_SPAN)  # Readers would take it for the span of the whole rank.
