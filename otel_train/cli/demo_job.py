@@ -102,8 +102,11 @@ def main() -> None:
     with Progress(*columns, console=Console(stderr=True), disable=rank != 0) as progress:
         trainer.add_callback(ProgressBar(progress, options.steps))
         trainer.train()
-    trainer.accelerator.end_training()
 
 
 if __name__ == "__main__":
     main()
+    # Only now that the model is gone. Were DDP the group's last owner, it would join gloo's workers with the GIL
+    # held, and hang if one still needed the GIL to free a tensor.
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
