@@ -4,17 +4,15 @@ A handler runs between any two lines of Python. It may call `flush()` while the 
 it runs inside a weak reference's callback, Python discards what it raises.
 """
 
-import contextlib
 import queue
-import time
 from collections.abc import Iterator, MutableMapping
 from functools import partial
 from typing import Any, TypeVar
 from weakref import ref
 
-V = TypeVar("V")
+from otel_train.clock import FOREVER, clock
 
-_LONGEST_WAIT = 1e6  # Locks refuse an infinite timeout.
+V = TypeVar("V")
 
 
 class Bell:
@@ -27,15 +25,12 @@ class Bell:
         if self._rings.empty():
             self._rings.put(None)
 
-    def wait(self, seconds: float = _LONGEST_WAIT) -> bool:
-        """Whether it rang in time."""
-        with contextlib.suppress(queue.Empty):
-            self._rings.get(timeout=min(max(seconds, 0), _LONGEST_WAIT))
-            return True
-        return False
+    def wait(self, seconds: float = FOREVER) -> bool:
+        """Return whether it rang in time."""
+        return clock.wait(self._rings, seconds)
 
     def wait_until(self, deadline: float) -> bool:
-        return self.wait(deadline - time.monotonic())
+        return self.wait(deadline - clock.seconds())
 
 
 class WeakMap(MutableMapping[Any, V]):

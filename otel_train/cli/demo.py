@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import click
@@ -16,6 +15,7 @@ from otel_train import settings
 from otel_train.analysis import report
 from otel_train.analysis.reading.opening import files_of
 from otel_train.cli import runs
+from otel_train.clock import timestamp
 from otel_train.views import text
 
 
@@ -23,7 +23,7 @@ def run_demo(model: str | None, steps: int, ranks: int, fault: str | None) -> No
     if missing := [name for name in ("torch", "trl") if importlib.util.find_spec(name) is None]:
         raise click.ClickException(f"The demo trains with {' and '.join(missing)}: `pip install {' '.join(missing)}`.")
     chosen = settings.load()
-    run_id = chosen.run_id or f"demo-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    run_id = chosen.run_id or f"demo-{timestamp()}-{secrets.token_hex(2)}"
     command = [sys.executable]
     if ranks > 1:
         command += ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]

@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from importlib import metadata
 
@@ -14,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from otel_train import faults, names, settings, supported
+from otel_train.clock import clock
 from otel_train.export import otlp
 from otel_train.export.channel import Channel
 from otel_train.export.request import Request
@@ -129,7 +129,7 @@ def _endpoint() -> Iterator[Check]:
         yield OK, "None is set, so nothing is sent. Set OTEL_EXPORTER_OTLP_ENDPOINT to use Jaeger or Grafana."
         return
     protocol = settings.otlp_protocol(otlp.TRACES)
-    now = time.time_ns()
+    now = clock.wall_nanoseconds()
     span = SpanData(int.from_bytes(os.urandom(16), "big"), 1, 0, "doctor", now, now + 1000, {})
     with faults.collected() as problems:
         channel = Channel(otlp.TRACES, timeout=3)

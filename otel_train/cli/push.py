@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import os
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from otel_train.analysis.reading.files import Files
 from otel_train.analysis.reading.parse import RecordError
 from otel_train.analysis.reading.processes import Processes
 from otel_train.cli.runs import progress_bar
+from otel_train.clock import clock
 from otel_train.export import otlp
 from otel_train.export.channel import Channel, deliver
 from otel_train.export.chunks import chunks
@@ -119,12 +119,12 @@ def _send_all(requests: Iterator[Request], channel: Channel, bookmark: Bookmark)
 
 
 def _send(request: Request, channel: Channel) -> Reply:
-    deadline = time.monotonic() + _PATIENCE
+    deadline = clock.seconds() + _PATIENCE
     reply = channel.send_in_time(request)
     for _ in range(_MOST_WAITS):
-        if not reply.wait or time.monotonic() + reply.wait > deadline:
+        if not reply.wait or clock.seconds() + reply.wait > deadline:
             break
         click.echo(f"The server asks for a pause of {reply.wait:.0f} s ({reply.problem}).", err=True)
-        time.sleep(reply.wait)
+        clock.sleep(reply.wait)
         reply = channel.send_in_time(request)
     return reply

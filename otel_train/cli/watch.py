@@ -1,7 +1,6 @@
 """`otel-train watch`: follows a job through its run folder."""
 
 import contextlib
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from otel_train.analysis.reading.parse import RecordError
 from otel_train.analysis.reading.processes import read_states
 from otel_train.analysis.reading.tail import Tail
 from otel_train.cli import runs
+from otel_train.clock import clock
 from otel_train.record import layout
 from otel_train.record.state import FINISHED, RUNNING, RankState
 from otel_train.views import live, text
@@ -51,25 +51,25 @@ def _wait_for_run(path: Path | None, run_id: str | None, out: Console) -> Path:
             which = f"run {run_id}" if run_id else "a run"
             out.print(text.plain(f"Waiting for {which} in {path or root}. Start one with OTEL_TRAIN=1."))
         is_first = False
-        time.sleep(_TICK / 2)
+        clock.sleep(_TICK / 2)
 
 
 def _moments(folder: Path) -> Iterator[tuple[list[RankState], live.Recent]]:
     """Until the job is over. What the caller does with each counts towards the pace."""
-    tail, recent, analysis_due, last_seen = Tail(folder), live.Recent(), 0.0, time.monotonic()
+    tail, recent, analysis_due, last_seen = Tail(folder), live.Recent(), 0.0, clock.seconds()
     while True:
-        began, analysing = time.process_time(), 0.0
+        began, analysing = clock.process_cpu_seconds(), 0.0
         states = read_states(tail).states
         running = {s.process.attempt for s in states if s.alive or (s.alive is None and s.exit == RUNNING)}
         if running:
-            last_seen = time.monotonic()
+            last_seen = clock.seconds()
             if last_seen >= analysis_due:
                 recent, analysing = _analyse(tail, recent)
-                analysis_due = time.monotonic() + _REST * analysing
+                analysis_due = clock.seconds() + _REST * analysing
             yield [state for state in states if state.process.attempt in running], recent
-        elif _has_finished(states) or time.monotonic() - last_seen > _RESTART_PATIENCE:
+        elif _has_finished(states) or clock.seconds() - last_seen > _RESTART_PATIENCE:
             return
-        time.sleep(max(_TICK, _REST * (time.process_time() - began - analysing)))
+        clock.sleep(max(_TICK, _REST * (clock.process_cpu_seconds() - began - analysing)))
 
 
 def _has_finished(states: list[RankState]) -> bool:
@@ -78,11 +78,11 @@ def _has_finished(states: list[RankState]) -> bool:
 
 def _analyse(tail: Tail, before: live.Recent) -> tuple[live.Recent, float]:
     """With the seconds of CPU that it took."""
-    began, recent = time.process_time(), before
+    began, recent = clock.process_cpu_seconds(), before
     tail.update()
     with contextlib.suppress(RecordError):  # The folder has been deleted, and will be made again.
         recent = live.Recent.of(load(tail))
-    return recent, time.process_time() - began
+    return recent, clock.process_cpu_seconds() - began
 
 
 def _draw(folder: Path, out: Console) -> None:
@@ -95,9 +95,9 @@ def _draw(folder: Path, out: Console) -> None:
 def _log(folder: Path, out: Console) -> None:
     said, due, pause = set(), 0.0, _TICK
     for states, recent in _moments(folder):
-        if time.monotonic() >= due:
+        if clock.seconds() >= due:
             pause = min(2 * pause, _LINE_EVERY)
-            due = time.monotonic() + pause
+            due = clock.seconds() + pause
             out.print(text.plain(live.line(states, recent)))
         for finding in recent.findings:
             if (key := (finding.kind, finding.role, finding.rank, finding.phase, finding.target)) not in said:

@@ -2,8 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable
-from time import perf_counter_ns
 from typing import Any
+
+from otel_train.clock import clock
 
 
 class Excused:
@@ -35,9 +36,9 @@ class SyncClock:
         self._synchronize = synchronize
 
     def mark(self) -> Mark:
-        began = perf_counter_ns()
+        began = clock.nanoseconds()
         self._synchronize()
-        now = perf_counter_ns()
+        now = clock.nanoseconds()
         excused.nanoseconds += now - began
         return Mark(now)
 
@@ -69,7 +70,7 @@ class EventClock:
 
     def mark(self) -> Mark:
         event = self._spare.pop() if self._spare else self._event_type(enable_timing=True)
-        recorded = perf_counter_ns()
+        recorded = clock.nanoseconds()
         event.record(self.stream)
         mark = Mark()
         mark.event = event
@@ -82,7 +83,7 @@ class EventClock:
             return
         pending = self._pending
         while pending and pending[0][1].event.query():
-            seen = perf_counter_ns()
+            seen = clock.nanoseconds()
             recorded, mark = pending.popleft()
             event, mark.event = mark.event, None
             if self._last is not None:
@@ -93,4 +94,4 @@ class EventClock:
             mark.time = self._last_time
 
 
-Clock = SyncClock | EventClock
+DeviceClock = SyncClock | EventClock

@@ -5,7 +5,7 @@ from typing import Any
 
 from otel_train import settings
 from otel_train.devices import backends, peaks
-from otel_train.devices.clocks import Clock, EventClock, Mark, SyncClock
+from otel_train.devices.clocks import DeviceClock, EventClock, Mark, SyncClock
 from otel_train.faults import contained, report
 from otel_train.settings import Settings
 
@@ -17,7 +17,7 @@ class Device:
         self.type, _, index = spec.partition(":")
         self.name = self.type
         self.module = module = backends.module_of(self.type)
-        self.clock: Clock | None = None
+        self.clock: DeviceClock | None = None
         self.last_mark: Mark | None = None
         self._index = int(index) if index else None
         self._stream: Any = None

@@ -4,9 +4,9 @@ import os
 import sys
 from operator import methodcaller
 from pathlib import Path
-from time import perf_counter_ns
 from typing import Any, NamedTuple
 
+from otel_train.clock import clock
 from otel_train.settings import Settings
 
 _TOP = 10
@@ -21,7 +21,7 @@ def annotation(name: str) -> Any:
 
 
 class Operator(NamedTuple):
-    """One call of an operator on the host. Times are those of `perf_counter_ns`."""
+    """One call of an operator on the host. Times are those of `clock.nanoseconds`."""
 
     name: str
     start: int
@@ -57,7 +57,7 @@ class HostCapture:
 
     def _mark(self) -> int:
         with self._torch._C._profiler._RecordFunctionFast(self._MARK):
-            return perf_counter_ns()
+            return clock.nanoseconds()
 
     def stop(self) -> list[Operator] | None:
         """None if a signal's handler has kept it from starting, or has interrupted an earlier stop."""

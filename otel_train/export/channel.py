@@ -15,6 +15,7 @@ from otel_train.export import otlp, replies
 from otel_train.export.replies import Reply
 from otel_train.export.request import shortcut
 from otel_train.settings import otlp_protocol
+from otel_train.signal_safe import Bell
 
 # An exporter's own words can hold the endpoint's password, so only these are taken from them.
 _CAUSE = re.compile(
@@ -128,9 +129,14 @@ class Channel:
     def send_in_time(self, payload: Payload) -> Reply:
         """For a command, which must end: headers that drip, and older exporters' retries, outlast the timeout."""
         result: list[Reply] = []
-        call = threading.Thread(target=lambda: result.append(self.send(payload)), daemon=True)
-        call.start()
-        call.join(self.timeout + 2)
+        done = Bell()
+
+        def call() -> None:
+            result.append(self.send(payload))
+            done.ring()
+
+        threading.Thread(target=call, name="otel-train-send", daemon=True).start()
+        done.wait(self.timeout + 2)
         return result[0] if result else self.latest or Reply("timed out", may_retry=True)
 
 

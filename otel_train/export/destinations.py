@@ -1,10 +1,10 @@
 """Everywhere that one process's telemetry goes, and the count of what did not get there."""
 
 import math
-import time
 from pathlib import Path
 from typing import Any
 
+from otel_train.clock import clock
 from otel_train.export import otlp
 from otel_train.export.chunks import Chunk, chunks
 from otel_train.export.finished import Finished
@@ -118,7 +118,7 @@ class Destinations:
         self._count()
 
     def tend(self) -> None:
-        self.beacon.update({SEEN: time.perf_counter_ns()})
+        self.beacon.update({SEEN: clock.nanoseconds()})
         if self.local:
             self.local.mend()
             self.local.note_losses(self._count())

@@ -5,7 +5,6 @@ gauges vanish between two steps that are far apart.
 """
 
 import os
-import time
 from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ from opentelemetry.sdk.metrics import Exemplar
 from opentelemetry.sdk.resources import Resource
 
 from otel_train import names
+from otel_train.clock import clock
 from otel_train.export.finished import Finished
 from otel_train.export.points import BOUNDS, GAUGES, Labels, Reading, Snapshot
 from otel_train.record import history, stacks
@@ -98,7 +98,7 @@ class Metrics:
         # A dashboard's filter can offer only the values that are there.
         self._resource = Resource({names.ROLE: names.TRAINER, names.PIPELINE_STAGE: 0, **resource})
         self._launched = resource.get(names.PROCESS_START)
-        self._collected, self._collected_at = time.monotonic(), time.time_ns()
+        self._collected, self._collected_at = clock.seconds(), clock.wall_nanoseconds()
         self._labels: dict[Part, Labels] = {}
         self._histograms: defaultdict[str, dict[Labels, _Histogram]] = defaultdict(dict)
         self._values: defaultdict[str, dict[Labels, float]] = defaultdict(dict)
@@ -217,12 +217,12 @@ class Metrics:
         self._values[name][labels] = self._values[name].get(labels, 0.0) + value
 
     def due(self) -> bool:
-        return time.monotonic() - self._collected >= self._interval
+        return clock.seconds() - self._collected >= self._interval
 
     def collect(self) -> Snapshot:
         """A new series was zero at the collection before. Prometheus takes one point a millisecond."""
-        before, now = self._collected_at, max(time.time_ns(), self._collected_at + 1_000_000)
-        self._collected, self._collected_at = time.monotonic(), now
+        before, now = self._collected_at, max(clock.wall_nanoseconds(), self._collected_at + 1_000_000)
+        self._collected, self._collected_at = clock.seconds(), now
         for (name, labels), recent in self._recent.items():
             self._values[name].update({labels + _kind(kind): seconds for kind, seconds in recent.quantiles()})
         if self._useful and self._launched:

@@ -2,12 +2,12 @@
 
 import sys
 import threading
-import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 
 from otel_train import faults
+from otel_train.clock import clock
 from otel_train.export.chunks import MAX_BYTES, Chunk
 from otel_train.record.spans import Batch
 from otel_train.signal_safe import Bell
@@ -120,4 +120,4 @@ class Outlet(ABC):
             self._deliver(batches)
         if self._under_way and not self._stopped:
             self._settle(self._under_way, lost=self._under_way)
-        self.cpu_seconds = time.thread_time()
+        self.cpu_seconds = clock.thread_cpu_seconds()

@@ -1,13 +1,13 @@
 """The export thread: builds finished traces, writes them, and passes them on to be sent."""
 
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import groupby
 
 from otel_train import names
+from otel_train.clock import clock
 from otel_train.export.chunks import chunks
 from otel_train.export.destinations import Destinations
 from otel_train.export.finished import Finished, Pending
@@ -52,7 +52,7 @@ class Pipeline:
         # Each counter has one writer in practice; a lost update only shifts a limit.
         self._submitted = self._taken = self._written = 0
         self._lost_before = 0  # When a flush last gave its answer.
-        self._progress = time.monotonic()
+        self._progress = clock.seconds()
         self._charged = 0.0
         self.cpu_seconds = 0.0  # Of export's threads, as of its last round.
         self._recent: deque[RankStep] = deque(maxlen=_BATCH // 4)
@@ -69,10 +69,10 @@ class Pipeline:
     def submit(self, pending: Pending) -> None:
         # Only a loop that makes spans faster than it works gets here. It yields to a thread that is getting
         # on, and never to one that a disk has stalled.
-        patience = time.monotonic() + _TICK
-        while self._backlog() > _SLOW_DOWN_AT and time.monotonic() < min(patience, self._progress + 4 * _TICK):
+        patience = clock.seconds() + _TICK
+        while self._backlog() > _SLOW_DOWN_AT and clock.seconds() < min(patience, self._progress + 4 * _TICK):
             self._hurry.ring()
-            time.sleep(0.001)
+            clock.sleep(0.001)
         if self._backlog() > _DROP_AT:
             self.destinations.count_dropped("backlog", pending.size)
             warn_once(
@@ -80,7 +80,7 @@ class Pipeline:
             )
             return
         self._submitted += pending.size
-        self._inbox.append((pending, time.monotonic()))
+        self._inbox.append((pending, clock.seconds()))
         self.destinations.beacon.update({SUBMITTED: self._submitted})
         self._wake.ring()
 
@@ -109,7 +109,7 @@ class Pipeline:
     def finished_steps(self) -> list[RankStep]:
         """The latest that have detail, oldest first. A thread that was too late is not waited for until it moves."""
         if self._submitted != self._written and not self._is_late:
-            self._is_late = not self._pass(_Flush(is_urgent=False), time.monotonic() + _CATCH_UP)
+            self._is_late = not self._pass(_Flush(is_urgent=False), clock.seconds() + _CATCH_UP)
         return list(self._recent)
 
     def stop(self, deadline: float, last_words: str) -> bool:
@@ -129,7 +129,7 @@ class Pipeline:
         with contained("Opening the record"):
             self.destinations.open()
         self._opened.ring()
-        chores_done = time.monotonic()
+        chores_done = clock.seconds()
         while True:
             self._wake.wait(_TICK)
             self._hurry.wait(0)
@@ -138,8 +138,8 @@ class Pipeline:
             with contained("Exporting"):
                 wrote = self._round(is_urgent=is_urgent)
             self._is_late, self.cpu_seconds = False, self._cost()
-            if is_urgent or time.monotonic() - chores_done >= _TICK:
-                chores_done = time.monotonic()
+            if is_urgent or clock.seconds() - chores_done >= _TICK:
+                chores_done = clock.seconds()
                 for chore in self._chores:
                     with contained("Tending the record"):
                         chore()
@@ -158,7 +158,7 @@ class Pipeline:
 
     def _take(self) -> _Flush | None:
         """Move a round's worth from the inbox, stopping at a flush."""
-        self._progress, limit = time.monotonic(), self._taken + _BATCH
+        self._progress, limit = clock.seconds(), self._taken + _BATCH
         while self._inbox:
             if self._taken >= limit:
                 self._wake.ring()
@@ -175,7 +175,7 @@ class Pipeline:
         """Whether it wrote anything."""
         while self._announced:
             self.destinations.write(chunks(self._announced.popleft()))
-        now, finished = time.monotonic(), []
+        now, finished = clock.seconds(), []
         while self._waiting:
             pending, since = self._waiting[0]
             give_up = is_urgent or now - since > _DEVICE_PATIENCE or len(self._waiting) > _MAX_WAITING
@@ -212,4 +212,4 @@ class Pipeline:
 
     def _cost(self) -> float:
         """Seconds of CPU on export's threads so far. Call it on this one."""
-        return time.thread_time() + self.destinations.cpu_seconds
+        return clock.thread_cpu_seconds() + self.destinations.cpu_seconds

@@ -1,6 +1,5 @@
 """What a server's answer means, by the OTLP specification. The official exporters say only success or failure."""
 
-import time
 from email.utils import mktime_tz, parsedate_tz
 from itertools import islice, takewhile
 from typing import Any, NamedTuple
@@ -9,6 +8,8 @@ from google.protobuf import json_format
 from google.protobuf.message import DecodeError
 from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
+
+from otel_train.clock import clock
 
 _RETRIED_STATUSES = (429, 502, 503, 504)
 _RETRIED_CODES = ("CANCELLED", "DEADLINE_EXCEEDED", "ABORTED", "OUT_OF_RANGE", "UNAVAILABLE", "DATA_LOSS")
@@ -46,10 +47,10 @@ def of_http(response: Any, answer_type: type, timeout: float) -> Reply:
     """From a `requests.Response` whose body has not been read."""
     status, kind = response.status_code, response.headers.get("Content-Type", "").lower()
     # The library's timeout is for each read, so an answer that drips would outlast it.
-    deadline = time.monotonic() + timeout
-    pieces = takewhile(lambda _: time.monotonic() < deadline, response.raw.stream(1, decode_content=True))
+    deadline = clock.seconds() + timeout
+    pieces = takewhile(lambda _: clock.seconds() < deadline, response.raw.stream(1, decode_content=True))
     body = b"".join(islice(pieces, _LONGEST_BODY))
-    if time.monotonic() >= deadline:
+    if clock.seconds() >= deadline:
         return Reply("timed out", may_retry=True)
     if 300 <= status < 400:
         return Reply(f"HTTP {status}, a redirect: give the final address")
@@ -83,7 +84,7 @@ def _seconds_from_now(retry_after: str) -> float:
     if retry_after.strip().replace(".", "", 1).isdecimal():
         return float(retry_after)
     date = parsedate_tz(retry_after)
-    return max(mktime_tz(date) - time.time(), 0.0) if date else 0.0
+    return max(mktime_tz(date) - clock.wall_nanoseconds() / 1e9, 0.0) if date else 0.0
 
 
 def of_grpc(error: Any) -> Reply:

@@ -1,11 +1,11 @@
 """Sends a live run's spans and metrics over OTLP."""
 
 import re
-import time
 from collections import deque
 from collections.abc import Callable
 
 from otel_train import faults
+from otel_train.clock import clock
 from otel_train.export import otlp
 from otel_train.export.channel import Channel, deliver
 from otel_train.export.outlet import Outlet
@@ -72,12 +72,12 @@ class Sender(Outlet):
         return reply
 
     def _sleep(self, seconds: float) -> None:
-        until = time.monotonic() + seconds
-        while not self._stopped and time.monotonic() < until:
+        until = clock.seconds() + seconds
+        while not self._stopped and clock.seconds() < until:
             self._hurry.wait_until(until)
 
     def _send_metrics(self) -> None:
-        if self._metrics is None or not self._points or time.monotonic() < self._no_points_until:
+        if self._metrics is None or not self._points or clock.seconds() < self._no_points_until:
             return
         snapshot = self._points.pop()
         self._undelivered_points = len(snapshot.readings)
@@ -89,7 +89,7 @@ class Sender(Outlet):
                 if reply.problem is not None:
                     self._warn_of_metrics(self._metrics, reply)
                 if reply.may_retry:
-                    self._no_points_until = time.monotonic() + reply.wait
+                    self._no_points_until = clock.seconds() + reply.wait
                     return
                 self._ledger.settle(part)
                 self.lost_points += reply.lost_of(len(part))

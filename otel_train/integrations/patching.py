@@ -10,11 +10,11 @@ import functools
 import inspect
 import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator
-from time import perf_counter_ns
 from types import CellType, ModuleType
 from typing import Any, NamedTuple
 
 from otel_train import faults, names
+from otel_train.clock import clock
 from otel_train.devices.clocks import excused
 from otel_train.integrations import torch_state
 from otel_train.integrations.imports import when_imported
@@ -48,7 +48,7 @@ class Call:
 
     def __init__(self, hook: HookFunction, recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         # The thread's CPU clock is a system call, which would add a quarter to a hook's cost.
-        self.began = perf_counter_ns()
+        self.began = clock.nanoseconds()
         self.args, self.kwargs = args, kwargs
         self.result: Any = None
         self.around = hook(recorder, self)
@@ -81,12 +81,12 @@ def start(call: Call, recorder: Recorder) -> bool:
             raise
         return False
     finally:
-        recorder.run.charge(perf_counter_ns() - excused.nanoseconds - began)
+        recorder.run.charge(clock.nanoseconds() - excused.nanoseconds - began)
 
 
 @never_compiled
 def finish(call: Call, recorder: Recorder, error: BaseException | None) -> None:
-    began = perf_counter_ns() - excused.nanoseconds
+    began = clock.nanoseconds() - excused.nanoseconds
     frames = error.__traceback__ if error is not None else None
     try:
         if recorder is not current.recorder:
@@ -105,7 +105,7 @@ def finish(call: Call, recorder: Recorder, error: BaseException | None) -> None:
     finally:
         if error is not None:
             error.__traceback__ = frames
-        recorder.run.charge(perf_counter_ns() - excused.nanoseconds - began)
+        recorder.run.charge(clock.nanoseconds() - excused.nanoseconds - began)
 
 
 def _contain(error: BaseException, call: Call, recorder: Recorder) -> bool:

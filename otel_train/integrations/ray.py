@@ -1,19 +1,18 @@
 """Ray: carries the step from a caller to its tasks and actors, and sees their work out before they are ended."""
 
-import concurrent.futures
 import contextlib
 import functools
 import inspect
 import os
 import sys
-import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from otel_train import names
+from otel_train.clock import clock
 from otel_train.integrations import patching, ray_job
 from otel_train.integrations.patching import Around, Call, Hook
-from otel_train.signal_safe import WeakMap
+from otel_train.signal_safe import Bell, WeakMap
 from otel_train.tracing import current, identity
 from otel_train.tracing.calls import Caller
 from otel_train.tracing.recorder import Recorder
@@ -56,7 +55,7 @@ def shutdown(recorder: Recorder, call: Call) -> Around:
     if ray.is_initialized() and ray._private.worker.global_worker.mode == ray.SCRIPT_MODE:
         _see_out(_actors)
         if _results and not call.kwargs.get("_exiting_interpreter"):
-            time.sleep(_GRACE)
+            clock.sleep(_GRACE)
         _actors.clear()
         _results.clear()
     yield
@@ -127,9 +126,20 @@ def _see_out(actors: Iterable[Any]) -> None:
     for actor in actors:
         with contextlib.suppress(sys.modules["ray"].exceptions.RayError, AttributeError):
             answers.append(actor.__ray_call__.remote(finish).future())
-    patience = _PATIENCE if time.monotonic() > _impatient_until else _PATIENCE / 100
-    if concurrent.futures.wait(answers, patience).not_done:
-        _impatient_until = time.monotonic() + 60
+    patience = _PATIENCE if clock.seconds() > _impatient_until else _PATIENCE / 100
+    if not _all_arrive(answers, patience):
+        _impatient_until = clock.seconds() + 60
+
+
+def _all_arrive(answers: list[Any], seconds: float) -> bool:
+    """Wait for these futures, and return whether all of them were done in time."""
+    deadline, arrived = clock.seconds() + seconds, Bell()
+    for answer in answers:
+        answer.add_done_callback(lambda _: arrived.ring())
+    while not all(answer.done() for answer in answers):
+        if not arrived.wait_until(deadline):
+            return False
+    return True
 
 
 # In a callee.

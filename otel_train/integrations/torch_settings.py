@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from otel_train import names
+from otel_train.clock import clock
 from otel_train.integrations import torch_graph
-from otel_train.monitor.cpu import seconds_without_a_core
 from otel_train.tracing.recorder import Recorder
 from otel_train.tracing.span import Span
 
@@ -55,7 +55,8 @@ class Settings:
         threads, trace = torch.get_num_threads(), recorder.steps.trace
         if threads == 1 or threads * self._local_ranks <= self._cores or trace is None:
             return
-        before, self._waited_for_a_core = self._waited_for_a_core, seconds_without_a_core(threading.current_thread())
+        before = self._waited_for_a_core
+        self._waited_for_a_core = clock.seconds_without_a_core(threading.current_thread())
         if before is not None:
             so_far = (trace.root.attributes or {}).get(names.CPU_WAIT_SECONDS, 0.0)
             trace.root.set_attribute(names.CPU_WAIT_SECONDS, so_far + max(self._waited_for_a_core - before, 0))

@@ -4,12 +4,12 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import partial
-from time import perf_counter_ns
 from typing import Any
 
 import torch
 
 from otel_train import names
+from otel_train.clock import clock
 from otel_train.counting import operators
 from otel_train.counting.models import Model
 from otel_train.counting.structure import UncountableError
@@ -105,7 +105,7 @@ class Work:
                 self.rule_out("the input is a nested tensor")
             if len(step.shapes) == 1:
                 self._consider_capture(recorder, step)
-        step.pieces.append((perf_counter_ns(), span))
+        step.pieces.append((clock.nanoseconds(), span))
         step.layer_calls += len(model.module_ids)
         if span.phase == names.FORWARD and not model.is_shell:
             step.models[model] = learns or step.models.get(model, False)
@@ -129,7 +129,7 @@ class Work:
 
     def backward_began(self, span: Span, *, builds_graph: bool = False) -> None:
         if (step := self._step) is not None and step.trace is span.trace:
-            step.pieces.append((perf_counter_ns(), span))
+            step.pieces.append((clock.nanoseconds(), span))
             step.shapes += [_BACKWARD] * self._needs_count
             step.has_batch = False
             step.differentiates_twice |= builds_graph

@@ -1,10 +1,8 @@
 """How the program's threads use the CPU. Only Linux tells; elsewhere, all of them seem idle."""
 
-import contextlib
-import sys
 import threading
-import time
-from pathlib import Path
+
+from otel_train.clock import clock
 
 _SHORTEST = 0.2  # Seconds, over which a share means anything.
 
@@ -32,11 +30,11 @@ class Usage:
         threads = program_threads()
         self.names = {ident: name for ident, name in self.names.items() if ident in self.busy}
         self.names |= {ident: thread.name for ident, thread in threads.items()}
-        now = time.monotonic()
+        now = clock.seconds()
         if now - self._measured < _SHORTEST or training not in threads:
             return
-        seconds = {ident: _cpu_seconds(thread) for ident, thread in threads.items()}
-        queued = seconds_without_a_core(threads[training])
+        seconds = {ident: clock.cpu_seconds_of(thread) for ident, thread in threads.items()}
+        queued = clock.seconds_without_a_core(threads[training])
         if self._measured:
             elapsed = now - self._measured
             earlier = {ident: share for ident, share in self.busy.items() if ident in self._seconds}
@@ -44,19 +42,3 @@ class Usage:
             self.busy = earlier | latest
             self.training_blocked = max(1 - self.busy[training] - (queued - self._queued) / elapsed, 0.0)
         self._measured, self._seconds, self._queued = now, seconds, queued
-
-
-def _cpu_seconds(thread: threading.Thread) -> float:
-    """By Linux's clock for a thread id. pthread_getcpuclockid() can crash on a thread that has just ended."""
-    if sys.platform == "linux" and thread.native_id is not None:
-        with contextlib.suppress(OSError):
-            return time.clock_gettime(~thread.native_id << 3 | 6)
-    return 0.0
-
-
-def seconds_without_a_core(thread: threading.Thread) -> float:
-    """For how long it has been ready to run, and not running."""
-    try:
-        return int(Path(f"/proc/self/task/{thread.native_id}/schedstat").read_bytes().split()[1]) / 1e9
-    except (FileNotFoundError, PermissionError, ProcessLookupError):
-        return 0.0

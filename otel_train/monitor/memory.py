@@ -1,12 +1,12 @@
 """How much of the host's memory this process and its DataLoader workers hold, and how much they may."""
 
 import contextlib
-import time
 from pathlib import Path
 
 import psutil
 
 from otel_train import names
+from otel_train.clock import clock
 from otel_train.record.spans import Attributes
 
 _SOONEST, _LATEST = 0.05, 1.0  # Seconds between two readings of this process, in a young run and in an old one.
@@ -18,13 +18,13 @@ class HostMemory:
 
     def __init__(self) -> None:
         self._process = psutil.Process()
-        self._born = self._due = time.monotonic()
+        self._born = self._due = clock.seconds()
         self._workers: dict[int, psutil.Process] = {}
         self._workers_due = 0.0
         self._of_workers: int | None = None
 
     def reading(self) -> Attributes:
-        if (now := time.monotonic()) < self._due:
+        if (now := clock.seconds()) < self._due:
             return {}
         self._due = now + min(max((now - self._born) / 100, _SOONEST), _LATEST)
         info = self._process.memory_info()
@@ -39,7 +39,7 @@ class HostMemory:
 
     def measure_workers(self) -> None:
         """By their private pages: a worker that copies its parent's as it reads them keeps its resident size."""
-        if not self._workers or (began := time.monotonic()) < self._workers_due:
+        if not self._workers or (began := clock.seconds()) < self._workers_due:
             return
         total = 0
         for pid, worker in list(self._workers.items()):
@@ -48,7 +48,7 @@ class HostMemory:
             except psutil.Error:
                 del self._workers[pid]
         self._of_workers = total or None
-        self._workers_due = began + 200 * min(time.monotonic() - began, 0.3)  # The kernel walks every page.
+        self._workers_due = began + 200 * min(clock.seconds() - began, 0.3)  # The kernel walks every page.
 
 
 def host_limit(cgroups: Path = _CGROUPS, membership: Path = Path("/proc/self/cgroup")) -> int:

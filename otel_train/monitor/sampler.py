@@ -7,9 +7,9 @@ import threading
 import traceback
 from collections import deque
 from collections.abc import Iterator
-from time import perf_counter_ns
 from typing import Any, NamedTuple
 
+from otel_train.clock import clock
 from otel_train.monitor import frames
 from otel_train.monitor.cpu import Usage, program_threads
 from otel_train.monitor.frames import RawStack
@@ -70,7 +70,7 @@ class Sampler:
         self._thread = 0
         self._reader = frames.ThreadReader(0)
         self._chance = random.Random()
-        self._last = self._due = self._reduced_at = perf_counter_ns()
+        self._last = self._due = self._reduced_at = clock.nanoseconds()
         self._elsewhere: dict[int, tuple[int, Any]] = {}
         self._taken: deque[_Taken] = deque()
         self._samples: deque[Sample] = deque(maxlen=_MAX_KEPT)
@@ -80,9 +80,9 @@ class Sampler:
     def step_began(self, *, in_task: bool = True, is_brief: bool = False) -> None:
         """Call it on the training thread. `in_task`: the asyncio task that calls it, if any, is the whole loop."""
         if not self._is_on:
-            self._is_on, self._last, self._steps = True, perf_counter_ns(), 0
+            self._is_on, self._last, self._steps = True, clock.nanoseconds(), 0
         if self._is_brief and not is_brief:
-            self._last = perf_counter_ns()  # A sample of this step must not stand for the long gap before it.
+            self._last = clock.nanoseconds()  # A sample of this step must not stand for the long gap before it.
         self._is_brief = is_brief
         if self._thread != (thread := threading.get_ident()):
             self._thread, self._reader = thread, frames.ThreadReader(thread)
@@ -104,7 +104,7 @@ class Sampler:
 
     def sample(self) -> float:
         """Gives the seconds until the next, which vary so that samples do not fall in step with the loop."""
-        now = perf_counter_ns()
+        now = clock.nanoseconds()
         if self._is_on:
             # A thread that holds the GIL makes us late, so a sample stands for all the time since the last.
             seconds, self._last = (now - self._last) / 1e9, now
@@ -122,7 +122,7 @@ class Sampler:
         if now - self._reduced_at > _BATCH * 1e9:
             self._reduce()
         delay = self._interval * (_SPARING if self._is_brief else 1) * (0.5 + self._chance.random())
-        self._due = perf_counter_ns() + int(delay * 1e9)
+        self._due = clock.nanoseconds() + int(delay * 1e9)
         return delay
 
     def _other_stacks(self, own: RawStack, had_to_wait: bool) -> dict[int, RawStack]:
@@ -176,7 +176,7 @@ class Sampler:
 
     def _reduce(self) -> None:
         with self._lock:
-            self._reduced_at = perf_counter_ns()
+            self._reduced_at = clock.nanoseconds()
             batch = [self._taken.popleft() for _ in range(len(self._taken))]
             if batch:
                 self._usage.measure(self._thread)

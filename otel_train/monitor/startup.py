@@ -1,9 +1,9 @@
 """Samples the main thread's stack from the moment that tracing loads until the first step."""
 
 import threading
-from time import perf_counter_ns
 
 from otel_train import names
+from otel_train.clock import clock
 from otel_train.monitor import frames
 from otel_train.monitor.frames import RawStack
 from otel_train.monitor.sites import Sites
@@ -31,13 +31,13 @@ class StartupSampler:
         self._reader = frames.ThreadReader(threading.get_ident())
         self._sites = Sites()
         self._totals: dict[Stack, float] = {}
-        self._began = self._last = perf_counter_ns()
+        self._began = self._last = clock.nanoseconds()
         self._monitor = Monitor("startup")
         self._monitor.watch("Sampling the start-up", self._sample)
         self._monitor.start()
 
     def _sample(self) -> float:
-        now = perf_counter_ns()
+        now = clock.nanoseconds()
         stack = self._stack_of(self._reader.read())
         if stack is not None and (stack in self._totals or len(self._totals) < _MAX_STACKS):
             self._totals[stack] = self._totals.get(stack, 0.0) + (now - self._last) / 1e9

@@ -2,12 +2,12 @@
 
 import sys
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
 
 from otel_train import faults
+from otel_train.clock import clock
 
 _AFTER_A_FAULT = 1.0
 _SLOW_PACE = 0.25  # The thread reads its own CPU clock, a system call, only after watches this slow.
@@ -44,7 +44,7 @@ class Monitor:
     def _run(self) -> None:
         while True:
             watch = min(self._watches, key=_DUE)
-            time.sleep(max(watch.due - time.monotonic(), 0))  # Waking from a lock's timeout costs more.
+            clock.sleep(max(watch.due - clock.seconds(), 0))  # Waking from a lock's timeout costs more.
             if self._stopped or sys.is_finalizing():
                 return
             try:
@@ -52,6 +52,6 @@ class Monitor:
             except Exception as error:
                 faults.report(watch.what, error)
                 delay = _AFTER_A_FAULT
-            watch.due = time.monotonic() + delay
+            watch.due = clock.seconds() + delay
             if delay >= _SLOW_PACE:
-                self.cpu_seconds = time.thread_time()
+                self.cpu_seconds = clock.thread_cpu_seconds()

@@ -3,11 +3,11 @@
 import contextlib
 import os
 import threading
-import time
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from otel_train import names
+from otel_train.clock import clock
 from otel_train.export.local import LocalRecord
 from otel_train.faults import contained, say
 from otel_train.monitor import frames
@@ -19,6 +19,7 @@ from otel_train.record.blame import Hang, find_hang, likeliest_stuck, of_role, o
 from otel_train.record.process import Process
 from otel_train.record.spans import Attributes, SpanData
 from otel_train.record.state import PROGRESS, THRESHOLD, RankState
+from otel_train.signal_safe import Bell
 
 T = TypeVar("T")
 
@@ -59,7 +60,7 @@ class Watchdog:
         self._gap = self._longest_gap = 0.0
         self._exported = self._logged = False
         self._next_look = 0.0
-        self._disk_call: threading.Thread | None = None
+        self._disk_calls = self._disk_answers = 0
         self._disk_patience = 2 + process.world_size / 16  # Seconds, in which it reads a file of each rank's.
 
     def step_began(self, step: OpenStep) -> None:
@@ -76,13 +77,13 @@ class Watchdog:
         progress = self._beacon[PROGRESS]
         if progress != self._progress:
             self._moved_on(progress)
-        self._gap = (time.perf_counter_ns() - progress) / 1e9 if self._armed else 0.0
+        self._gap = (clock.nanoseconds() - progress) / 1e9 if self._armed else 0.0
         if self._armed and self._gap > self._beacon[THRESHOLD] / 1e9:
             own = self._beacon.state()
             if not self._exported:
                 self._exported = True
                 self._export(own)
-            if not self._logged and time.monotonic() >= self._next_look:
+            if not self._logged and clock.seconds() >= self._next_look:
                 self._log(own)
         return _INTERVAL
 
@@ -109,7 +110,7 @@ class Watchdog:
             attributes[names.TARGET] = part.name
         span_id = int.from_bytes(os.urandom(8), "big")
         name = names.span_name(names.HANG, part and part.name)
-        start, end = self._progress + self._epoch, time.perf_counter_ns() + self._epoch
+        start, end = self._progress + self._epoch, clock.nanoseconds() + self._epoch
         span = SpanData(self._step.trace_id, span_id, self._step.span_id, name, start, end, attributes, "no progress")
         self._announce(span)
         self._on_disk(lambda local: local.write_file(layout.STACK, attributes.get(names.STACK, "").encode()), None)
@@ -136,7 +137,7 @@ class Watchdog:
         """Every stuck rank comes here, and the first to claim this hang speaks for the job."""
         states = self._on_disk(lambda local: _with_peers(own, local), [own])
         # Each rank reads every rank's file, so a large job looks less often.
-        self._next_look = time.monotonic() + len(states) / 16
+        self._next_look = clock.seconds() + len(states) / 16
         if (hang := find_hang(likeliest_stuck(states))) is None:
             return
         self._logged = True
@@ -146,17 +147,19 @@ class Watchdog:
 
     def _on_disk(self, work: Callable[[LocalRecord], T], default: T) -> T:
         """The default, if there is no record or its disk does not answer. That disk may be why the job hangs."""
-        local, results = self._local, [default]
-        if local is None or (self._disk_call and self._disk_call.is_alive()):
+        local, results, done = self._local, [default], Bell()
+        if local is None or self._disk_answers < self._disk_calls:
             return default
 
         def call() -> None:
             with contained("Recording a hang"):
                 results.append(work(local))
+            self._disk_answers += 1
+            done.ring()
 
-        self._disk_call = threading.Thread(target=call, name="otel-train-disk", daemon=True)
-        self._disk_call.start()
-        self._disk_call.join(self._disk_patience)
+        threading.Thread(target=call, name="otel-train-disk", daemon=True).start()
+        self._disk_calls += 1
+        done.wait(self._disk_patience)
         return results[-1]
 
 

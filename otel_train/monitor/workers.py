@@ -10,11 +10,11 @@ import random
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from time import perf_counter_ns
 from typing import Any
 
 import msgspec
 
+from otel_train.clock import clock
 from otel_train.faults import contained
 from otel_train.monitor import frames
 from otel_train.monitor.sites import Activity, Site, Sites
@@ -58,7 +58,7 @@ class Workers:
     def at_work(self) -> Site | None:
         """Where a worker is that is not idle. When the loader hangs, the others soon are."""
         time, site = max(list(self._latest.values()), key=lambda latest: latest[0], default=(0, None))
-        return site if perf_counter_ns() - time < _RECENT else None
+        return site if clock.nanoseconds() - time < _RECENT else None
 
     def close(self) -> None:
         sockets, self._sockets = self._sockets or (), None
@@ -77,7 +77,9 @@ class _SampledLoop:
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         loop = self._loop or importlib.import_module("torch.utils.data._utils.worker")._worker_loop
         stop = Bell()
-        thread = threading.Thread(target=self._sample, args=(threading.get_ident(), stop), daemon=True)
+        thread = threading.Thread(
+            target=self._sample, args=(threading.get_ident(), stop), name="otel-train-worker", daemon=True
+        )
         with contained("Sampling a DataLoader worker"):
             thread.start()
         try:
@@ -88,10 +90,10 @@ class _SampledLoop:
     def _sample(self, worker: int, stop: Bell) -> None:
         reader, sites, chance = frames.ThreadReader(worker), Sites(), random.Random()
         totals: dict[Site, float] = {}
-        last = sent = perf_counter_ns()
+        last = sent = clock.nanoseconds()
         with contained("Sampling a DataLoader worker"):
             while not stop.wait((0.5 + chance.random()) / self._rate):
-                now, stack = perf_counter_ns(), reader.read()
+                now, stack = clock.nanoseconds(), reader.read()
                 # A forked worker still has the trainer's frames under its own.
                 start = next((i for i, (code, _) in enumerate(stack) if code is _SampledLoop.__call__.__code__), 0)
                 site = sites.of(stack[:start])

@@ -13,10 +13,10 @@ import fcntl
 import mmap
 import os
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
+from otel_train.clock import clock
 from otel_train.record import state
 from otel_train.record.process import Process
 from otel_train.record.stacks import Code
@@ -89,7 +89,7 @@ class Beacon:
         if code is not self._position:
             self._position = code
             self._bytes[POSITION + 8 :] = state.describe_position(code)
-        self._words[SAMPLED] = time.perf_counter_ns()
+        self._words[SAMPLED] = clock.nanoseconds()
         if (file := _files.get(self)) is not None:
             _pread(self._twin, ctypes.byref(file, POSITION), _TAIL, _FROM_POSITION)
 

@@ -3,13 +3,13 @@
 import fcntl
 import functools
 import socket
-import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 
 from otel_train import names
+from otel_train.clock import clock
 from otel_train.record import layout
 from otel_train.record.process import Process
 from otel_train.record.stacks import Code
@@ -81,7 +81,7 @@ class RankState:
 def describe(process: Process, epoch: int) -> bytes:
     about = {"host": process.host, "pid": process.pid, "rank": process.rank, "launch": process.attempt}
     about |= {"run": process.run, "role": process.role, "stage": process.stage, "epoch": epoch}
-    about |= {"started": time.perf_counter_ns(), "born": process.born}
+    about |= {"started": clock.nanoseconds(), "born": process.born}
     about |= {"group": process.group, "world_size": process.world_size}
     return msgspec.json.encode(about).ljust(NAMES - ABOUT)
 
@@ -134,7 +134,7 @@ def parse(content: bytes, alive: bool | None) -> RankState:
     slots = sorted((words[slot + 1], words[slot]) for slot in SLOTS)
     # Only on the writer's own host is its monotonic clock ours too.
     is_local = process.host == socket.gethostname()
-    now = time.perf_counter_ns() if is_local else time.time_ns() - about.get("epoch", 0)
+    now = clock.nanoseconds() if is_local else clock.wall_nanoseconds() - about.get("epoch", 0)
 
     losses = Losses(words[UNRECORDED], words[UNSENT], words[UNSENT_POINTS])
     if alive is False:  # What it had queued went with it.

@@ -1,8 +1,8 @@
 """OTEL_TRAIN_BUDGET: which steps keep their detail. The others are brief: they are only counted and timed."""
 
 from collections.abc import Callable
-from time import perf_counter
 
+from otel_train.clock import clock
 from otel_train.tracing import identity
 
 _GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread evenly, and fall in step with no cycle.
@@ -28,7 +28,7 @@ class Budget:
         """Call it as each step begins. All the ranks of a `job` get one answer."""
         self._steps += 1
         if self._steps == _WARM_UP:
-            self._since = perf_counter(), self._cost()
+            self._since = clock.seconds(), self._cost()
         elif self._steps == self._block_ends:
             self._block_ends += min(self._steps, _LONGEST_BLOCK)
             self._blocks += 1
@@ -38,6 +38,6 @@ class Budget:
         return number * _GOLDEN % 1 >= self._detail
 
     def _affordable(self) -> float:
-        (began, cost_before), self._since = self._since, (perf_counter(), self._cost())
+        (began, cost_before), self._since = self._since, (clock.seconds(), self._cost())
         spent, allowed = self._since[1] - cost_before, self._allowed * (self._since[0] - began)
         return min(max(self._detail * allowed / max(spent, allowed / 2), _LEAST), 1.0)

@@ -6,12 +6,12 @@ a *visit* to the step: a `role` span in the step's trace, with the calls under i
 
 import contextlib
 import threading
-import time
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple
 
 from otel_train import names
+from otel_train.clock import clock
 from otel_train.tracing import context
 from otel_train.tracing.span import Span
 from otel_train.tracing.trace import Trace
@@ -116,7 +116,7 @@ class Calls:
             self._idle.set_attribute(names.FOR_CALL, True)
         else:
             steps.end(failure)
-        recorder.timing.wait(time.monotonic() + _DEVICE_PATIENCE)  # Nothing reads the device while it is idle.
+        recorder.timing.wait(clock.seconds() + _DEVICE_PATIENCE)  # Nothing reads the device while it is idle.
         recorder.run.fall_idle(failure)
 
     def _alone(self, span: Span) -> Iterator[None]:
@@ -139,7 +139,7 @@ class Calls:
             raise
         finally:
             self._lone.discard(span)
-            if time.perf_counter_ns() - span.started < _BRIEF:
+            if clock.nanoseconds() - span.started < _BRIEF:
                 recorder.discard(span)
             span.end()
 
@@ -181,7 +181,7 @@ class Calls:
     def _leave(self) -> None:
         steps = self._recorder.steps
         if (visit := steps.trace) is not None and visit.is_visit:
-            steps.end(keep=len(visit.spans) > 1 or time.perf_counter_ns() - visit.root.started >= _BRIEF)
+            steps.end(keep=len(visit.spans) > 1 or clock.nanoseconds() - visit.root.started >= _BRIEF)
 
     def finish(self, timeout: float) -> None:
         """The process is about to be ended."""

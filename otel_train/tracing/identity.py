@@ -6,7 +6,6 @@ import platform
 import secrets
 import socket
 import sys
-import time
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 import psutil
 
 from otel_train import names
+from otel_train.clock import clock, timestamp
 from otel_train.faults import contained
 from otel_train.record.process import Process
 from otel_train.record.spans import Attributes
@@ -88,14 +88,10 @@ def birth() -> int:
     """When the user's command started, by the wall clock: this process, or the torchrun that has just started it."""
     process = psutil.Process()
     if hasattr(sys, "ps1") or "ipykernel" in sys.modules:
-        return time.time_ns()  # It may have sat idle for days.
+        return clock.wall_nanoseconds()  # It may have sat idle for days.
     if os.environ.get("TORCHELASTIC_RESTART_COUNT") == "0":
         process = process.parent() or process
-    if sys.platform != "linux":
-        return int(process.create_time() * 1e9)
-    # The time of the boot is known only to the second, so this goes by the process's age.
-    age = time.clock_gettime(time.CLOCK_BOOTTIME) - (process.create_time() - psutil.boot_time())
-    return time.time_ns() - int(max(age, 0) * 1e9)
+    return clock.wall_nanoseconds() - int(clock.age_of(process) * 1e9)
 
 
 def resolve(run_id: str | None, born: int, guess: Process | None = None) -> Process:
@@ -103,7 +99,7 @@ def resolve(run_id: str | None, born: int, guess: Process | None = None) -> Proc
     rank, world_size = position()
     if guess is not None and (guess.rank, guess.world_size) != (rank, world_size):
         guess = None
-    launch = guess.launch if guess else f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+    launch = guess.launch if guess else f"{timestamp()}-{secrets.token_hex(3)}"
     if world_size > 1 or "TORCHELASTIC_RUN_ID" in os.environ:
         if guess is None:
             _runs[rank, world_size, run_id] += 1

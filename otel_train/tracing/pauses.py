@@ -9,7 +9,8 @@ import gc
 from collections import deque
 from functools import partial
 from operator import neg
-from time import perf_counter_ns
+
+from otel_train.clock import clock
 
 _SHORTEST = 2_000_000
 
@@ -24,8 +25,8 @@ class Pauses:
 
         # The collector calls `callback("start", details)`, which here reads the property of that name. Reading
         # it takes the next item of an endless iterator, which appends the time.
-        clock = iter(perf_counter_ns, None)
-        starts, stops = map(self._stamps.append, map(neg, clock)), map(self._stamps.append, clock)
+        times = iter(clock.nanoseconds, None)
+        starts, stops = map(self._stamps.append, map(neg, times)), map(self._stamps.append, times)
         properties = {"start": property(partial(next, starts)), "stop": property(partial(next, stops))}
         self._callback = partial(getattr, type("Stamper", (), properties)())
 

@@ -4,10 +4,10 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from time import perf_counter_ns
 from typing import Any
 
 from otel_train import names
+from otel_train.clock import clock
 from otel_train.devices import profiler
 from otel_train.devices.clocks import excused
 from otel_train.faults import contained, warn_once
@@ -128,7 +128,7 @@ class Profiles:
 
     @contextmanager
     def _driving(self, what: str) -> Iterator[None]:
-        self._busy, began = True, perf_counter_ns()
+        self._busy, began = True, clock.nanoseconds()
         try:
             with contained(what), warnings.catch_warnings():
                 # To put a filter first, Python catches ValueError, even one from a signal's handler.
@@ -137,7 +137,7 @@ class Profiles:
                 yield
         finally:
             self._busy = False
-            excused.nanoseconds += perf_counter_ns() - began
+            excused.nanoseconds += clock.nanoseconds() - began
 
     def stop(self, keep: bool = True) -> None:
         capture, trace, self.capture = self.capture, self._trace, None

@@ -4,16 +4,15 @@ import contextlib
 import inspect
 import sys
 import threading
-import time
 import traceback
 from asyncio import _get_running_loop, current_task
 from collections.abc import Callable, Iterator
 from threading import get_ident
-from time import perf_counter_ns
 from types import FrameType
 from typing import Any
 
 from otel_train import names
+from otel_train.clock import clock
 from otel_train.devices.clocks import excused
 from otel_train.faults import contained
 from otel_train.record.beacon import Beacon
@@ -113,7 +112,7 @@ class Recorder:
         elif trace.device.clock is not None:
             span.start_mark = trace.device.mark()
         span.span_id = self._traces.next_id()
-        span.started = now = perf_counter_ns()
+        span.started = now = clock.nanoseconds()
         span.trace = trace
         span.parent = parent
         span.recorder = self
@@ -131,7 +130,7 @@ class Recorder:
     def close(self, span: Span, error: BaseException | None = None) -> None:
         trace = span.trace
         assert trace is not None
-        now = perf_counter_ns()
+        now = clock.nanoseconds()
         if span.start_mark is not None and self.on_training_thread():
             span.end_mark = trace.device.mark()
         if error is not None:
@@ -175,18 +174,18 @@ class Recorder:
         return self._traces.new(root)
 
     def open_step(self, root: Step) -> None:
-        began = perf_counter_ns() - excused.nanoseconds
+        began = clock.nanoseconds() - excused.nanoseconds
         if self.steps.open_manual(root):
             root.recorder = self
             context.attach(root)
-        self.run.charge(perf_counter_ns() - excused.nanoseconds - began)
+        self.run.charge(clock.nanoseconds() - excused.nanoseconds - began)
 
     def close_step(self, root: Step, error: BaseException | None) -> None:
-        began = perf_counter_ns() - excused.nanoseconds
+        began = clock.nanoseconds() - excused.nanoseconds
         if root.outer_context is not None:
             context.detach(root)
         self.steps.close_manual(root, failure_of(error))
-        self.run.charge(perf_counter_ns() - excused.nanoseconds - began)
+        self.run.charge(clock.nanoseconds() - excused.nanoseconds - began)
 
     def entered(self) -> Iterator[Span]:
         return context.entered()
@@ -215,13 +214,13 @@ class Recorder:
 
     def made_progress(self) -> None:
         """In work that gets no span of its own."""
-        self.beacon.update({PROGRESS: perf_counter_ns()})
+        self.beacon.update({PROGRESS: clock.nanoseconds()})
 
     def extend(self, span: Span) -> None:
         """The work of this span, which has closed, has gone on until now."""
         if span.start_mark is not None and span.trace is not None:
             span.end_mark = span.trace.device.mark()
-        span.ended = perf_counter_ns()
+        span.ended = clock.nanoseconds()
         self.made_progress()
 
     def recount(self, trace: Trace, flops_by_span: Callable[[], dict[int, int] | str]) -> None:
@@ -281,7 +280,7 @@ class Recorder:
     # Coming to an end.
 
     def flush(self, timeout: float) -> bool:
-        deadline = time.monotonic() + timeout
+        deadline = clock.seconds() + timeout
         if get_ident() == self.timing.thread and not _is_in_mid_change(sys._getframe(1)):
             if self.steps.detecting and self._detector.complete:
                 self.steps.end()
@@ -294,11 +293,11 @@ class Recorder:
         """The process has done what it was asked. Until its next step, being ended is no crash."""
         failure = failure_of(error) or self.steps.final_failure()
         self.steps.end(failure)
-        self.timing.wait(time.monotonic() + 1)
+        self.timing.wait(clock.seconds() + 1)
         self.run.rest(failure)
 
     def shutdown(self, error: BaseException | None = None, *, is_exit: bool = False, timeout: float = 2.5) -> None:
-        start = time.monotonic()
+        start = clock.seconds()
         step, failure = self.steps.trace, failure_of(error) or self.steps.final_failure()
         with contained("Ending the last step"):
             in_step = step.spans[1:] if step else []

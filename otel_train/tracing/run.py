@@ -4,15 +4,14 @@ import multiprocessing
 import os
 import sys
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from time import perf_counter_ns, time_ns
 from typing import TYPE_CHECKING, Any
 
 from otel_train import names
+from otel_train.clock import clock
 from otel_train.faults import contained, say
 from otel_train.monitor import frames
 from otel_train.monitor.memory import HostMemory
@@ -50,7 +49,7 @@ class Run:
         self._provider = provider
         self._root = settings.dir and settings.dir.absolute()
         # Taken once, so that a wall clock which steps cannot bend a duration or reorder spans.
-        self._epoch = time_ns() - perf_counter_ns()
+        self._epoch = clock.wall_nanoseconds() - clock.nanoseconds()
         self._machinery: Machinery | None = None
         self._worker_identity: Callable[[], Process] | None = None
         self._learnt: dict[str, Any] = {"role": settings.role} if settings.role else {}  # Fields of `process`.
@@ -60,13 +59,13 @@ class Run:
         self._held: deque[tuple[Trace, Sequence[Span]]] = deque()
         self._brief: BriefSteps | None = None
         self._dropped = 0
-        self._timer: threading.Timer | None = None
+        self._is_hold_timed = False
         self._hook_nanoseconds = 0
         self._profile_request = 0
         self._rest_patience = 2.0
         self._lock = threading.RLock()
         self._abandoned = False
-        self._born = time_ns()
+        self._born = clock.wall_nanoseconds()
         self._startup: StartupSampler | None = None
         if is_first:
             with contained("Following the start-up"):
@@ -147,7 +146,7 @@ class Run:
     def _become(self, process: Process, links: Sequence[tuple[int, int]] = ()) -> None:
         if process != self.process and not self._abandoned:
             if self._machinery is not None:  # The guess was wrong. What it recorded stays, as a run of its own.
-                self._stop_machinery(time.monotonic() + 2.5, None)
+                self._stop_machinery(clock.seconds() + 2.5, None)
                 self._beacon.restart()
             with contained("Starting the export"):
                 self._start_machinery(process, links)
@@ -226,10 +225,13 @@ class Run:
                 self._dropped += len(self._held.popleft()[1])
         elif len(self._held) >= _MAX_HELD:
             self._start_without_group()
-        elif self._timer is None:
-            self._timer = threading.Timer(_LONGEST_HOLD, self._start_without_group)
-            self._timer.daemon = True
-            self._timer.start()
+        elif not self._is_hold_timed:
+            self._is_hold_timed = True
+            threading.Thread(target=self._end_hold_in_time, name="otel-train-hold", daemon=True).start()
+
+    def _end_hold_in_time(self) -> None:
+        clock.sleep(_LONGEST_HOLD)
+        self._start_without_group()
 
     def _release_held(self) -> None:
         self.release_brief()
@@ -284,7 +286,7 @@ class Run:
 
     def rest(self, failure: Failure | None) -> None:
         self.expect_progress(False)
-        if not self.flush(time.monotonic() + self._rest_patience):
+        if not self.flush(clock.seconds() + self._rest_patience):
             self._rest_patience = 0.05  # A dead collector must not slow every task.
         self.fall_idle(failure)
 

@@ -4,10 +4,10 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 from otel_train import faults, names
+from otel_train.clock import clock
 from otel_train.tracing import current
 from otel_train.tracing.eager import compiling, never_compiled, pass_through
 
@@ -46,7 +46,7 @@ class Span:
     trace: "Trace | None" = None
     parent: "Span | None" = None
     span_id = 0
-    started = ended = 0  # perf_counter_ns
+    started = ended = 0  # By clock.nanoseconds().
     start_mark: "Mark | None" = None
     end_mark: "Mark | None" = None
     attributes: dict[Any, Any] | None = None
@@ -197,7 +197,7 @@ class Span:
         if self.trace is not None and len(self.events) < MAX_ATTRIBUTES:
             with faults.contained("Adding an event"):
                 held = {k: self.trace.hold(v) for k, v in (attributes or {}).items() if v is not None}
-                self.events = (*self.events, (name, perf_counter_ns(), held))
+                self.events = (*self.events, (name, clock.nanoseconds(), held))
 
     def record_exception(self, exception: BaseException, *args: object, **kwargs: object) -> None:
         self.add_event(names.EXCEPTION, {names.EXCEPTION_TYPE: type(exception).__qualname__})

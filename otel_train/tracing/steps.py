@@ -3,9 +3,9 @@
 import hashlib
 import os
 from collections.abc import Callable
-from time import perf_counter_ns
 
 from otel_train import names
+from otel_train.clock import clock
 from otel_train.devices.clocks import Mark
 from otel_train.faults import contained, missing, pass_on_interruption, warn_once
 from otel_train.record.beacon import Beacon
@@ -90,7 +90,7 @@ class Steps:
         self.trainings.weights_updated()
         self._training = self.trainings.current
         self.updated_at = len(self.trace.spans) if self.trace else 0
-        self._update_time = perf_counter_ns()
+        self._update_time = clock.nanoseconds()
 
     def mention_if_none(self, *, at_end: bool) -> None:
         """Call it at each backward pass, and at the end. Where there is an optimizer, gradients may be accumulating."""
@@ -147,7 +147,7 @@ class Steps:
             afterwork = self._split_off_afterwork(trace)
             self._close_with_last_span(trace)
         else:
-            self._close(trace, perf_counter_ns(), self._mark(trace), failure)
+            self._close(trace, clock.nanoseconds(), self._mark(trace), failure)
         self._profiles.step_ended(trace, last=not self.manual)
         self._ship(trace, keep=keep)
         if afterwork is not None:
@@ -222,7 +222,7 @@ class Steps:
             self._profiles.step_ended(old)
             self._ship(old)
         self.trace, self.updated_at, self._last_failure = trace, 0, None
-        now = perf_counter_ns()
+        now = clock.nanoseconds()
         self._beacon.update({STEP: number, ORDINAL: self._ordinal, COLLECTIVES: 0, PROGRESS: now, EXIT: RUNNING})
         self._profiles.step_began(trace)
         self.skims = trace.is_brief = is_brief and self._profiles.capture is None
@@ -249,7 +249,7 @@ class Steps:
         trace.spans.append(root)
         if since is None:
             root.start_mark = trace.device.mark()
-            root.started = perf_counter_ns()
+            root.started = clock.nanoseconds()
         else:
             self._traces.left_open.pop(since.span_id, None)
             trace.adopt(since)
@@ -291,7 +291,7 @@ class Steps:
         last = _last_span(trace.spans)
         trace.ends_with_span = True
         ended = max(last.ended, self._update_time) if trace.is_brief else last.ended
-        self._close(trace, ended or perf_counter_ns(), last.end_mark, None)
+        self._close(trace, ended or clock.nanoseconds(), last.end_mark, None)
 
     def _split_off_afterwork(self, trace: Trace) -> Trace | None:
         """After the last update, a span stays in the step if steps have such spans, and it follows on at once."""
@@ -308,7 +308,7 @@ class Steps:
                 tail = self._traces.new(Span(names.TAIL))
                 self._start(tail, span)
                 last = _last_span(tail.spans)
-                tail.root.ended, tail.root.end_mark = last.ended or perf_counter_ns(), last.end_mark
+                tail.root.ended, tail.root.end_mark = last.ended or clock.nanoseconds(), last.end_mark
                 return tail
             done = max(done, span.ended)
         return None

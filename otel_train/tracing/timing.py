@@ -1,12 +1,12 @@
 """The training thread's dealings with the device: which one it is, and what has yet to be read from it."""
 
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
+from otel_train.clock import clock
 from otel_train.devices import backends
 from otel_train.devices.device import Device
 from otel_train.devices.readback import Late, Readback
@@ -85,9 +85,9 @@ class Timing:
         return trace.settle() or (trace.device.clock is None and trace.last_mark is not None)
 
     def wait(self, deadline: float) -> None:
-        while self.unsettled and self.on_training_thread() and time.monotonic() < deadline:
+        while self.unsettled and self.on_training_thread() and clock.seconds() < deadline:
             self.poll()
-            time.sleep(0.001)
+            clock.sleep(0.001)
 
     def abandon(self) -> None:
         self.thread = self.autograd_thread = None

@@ -2,8 +2,8 @@
 
 import itertools
 import os
-from time import perf_counter_ns
 
+from otel_train.clock import clock
 from otel_train.record.beacon import Beacon
 from otel_train.tracing.run import Run
 from otel_train.tracing.span import Span
@@ -29,7 +29,7 @@ class Traces:
 
     def ship(self, trace: Trace, *, keep: bool = True) -> None:
         """Spans that are still open follow on their own when they close."""
-        trace.close(perf_counter_ns())
+        trace.close(clock.nanoseconds())
         for span in trace.spans:
             if span.slot and span.thread is None:
                 # Most likely it will never close, and it must not pass for the phase of a later hang.
