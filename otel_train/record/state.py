@@ -141,6 +141,8 @@ def parse(content: bytes, alive: bool | None) -> RankState:
         losses.unrecorded += max(words[SUBMITTED] - words[WRITTEN], 0)
         losses.unsent += words[QUEUED]
     status = content[STATUS * 8]
+    # Ray ends an idle worker with SIGTERM, and its handler there exits with status 1.
+    has_failed_at_exit = status and words[EXIT] == FINISHED and not process.group
     return RankState(
         process,
         step=words[STEP] if words[ORDINAL] else None,
@@ -148,7 +150,7 @@ def parse(content: bytes, alive: bool | None) -> RankState:
         collectives=words[COLLECTIVES],
         open=[content[at : content.index(0, at)].decode(errors="replace") for _, at in slots if at],
         alive=alive,
-        exit=FAILED if status and words[EXIT] == FINISHED else words[EXIT],
+        exit=FAILED if has_failed_at_exit else words[EXIT],
         status=status,
         idle_seconds=(now - words[PROGRESS]) / 1e9,
         progress_time=(words[PROGRESS] or about.get("started", 0)) + about.get("epoch", 0),
