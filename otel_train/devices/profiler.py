@@ -36,6 +36,7 @@ class HostCapture:
     """Records the host's operators and their shapes. The device's activity is not asked for."""
 
     _MARK, _LOG_LEVEL = "otel_train", "KINETO_LOG_LEVEL"
+    _MARKS = 4  # Readings, by which the profiler's times are put on our clock.
 
     def __init__(self) -> None:
         self._torch = sys.modules["torch"]
@@ -53,7 +54,6 @@ class HostCapture:
         finally:
             if is_unset:
                 os.environ.pop(self._LOG_LEVEL, None)
-        self._mark()  # The first call of anything is slow, and the next one sets the clock.
 
     def _mark(self) -> int:
         with self._torch._C._profiler._RecordFunctionFast(self._MARK):
@@ -63,14 +63,16 @@ class HostCapture:
         """None if a signal's handler has kept it from starting, or has interrupted an earlier stop."""
         if not is_running():
             return None
-        marked = self._mark()
+        marked = [self._mark() for _ in range(self._MARKS)]
         events = self._torch._C._autograd._disable_profiler().events()
-        mark = max(event.start_ns() for event in events if event.name() == self._MARK)
+        marks = sorted(event.start_ns() for event in events if event.name() == self._MARK)
+        # Our clock is read after each mark begins. The closest pair is the one that the scheduler has not come between.
+        shift = min(ours - theirs for ours, theirs in zip(marked, marks[-self._MARKS :], strict=True))
         return [
             Operator(
                 event.name(),
-                event.start_ns() - mark + marked,
-                event.start_ns() + event.duration_ns() - mark + marked,
+                event.start_ns() + shift,
+                event.start_ns() + event.duration_ns() + shift,
                 event.start_thread_id(),
                 event.shapes(),
                 event.concrete_inputs(),
