@@ -2,7 +2,7 @@
 
 SCOPE = "otel_train"
 
-# Phases. A span is named "<phase>" or "<phase> <target>".
+# Phases. A span is named "<phase>" or "<phase> <target>". phases.py has what is known of each.
 ROOT = "step"
 RANK_SPAN = "rank"
 ROLE_SPAN = "role"  # A stretch of time for which a process works in a step that another leads.
@@ -33,14 +33,6 @@ CALLBACK = "callback"  # Like a phase of the user's own, it stays inside whichev
 CALL_SPAN = "call"  # A task, or a call of an actor's method.
 SAMPLE = "sample"  # One trajectory of a rollout, with its turns, tools and reward.
 UPDATE = "update"
-
-# In the order in which they occur in a step. Any other phase is a user's own.
-PHASES = (
-    *(RESUME, DATA, WAKE, WEIGHT_SYNC, GENERATE, TOOL, SLEEP, LOGPROBS, REWARD, ADVANTAGES),
-    *(FORWARD, BACKWARD, CLIP, OPTIMIZER, LOG, EVAL, CHECKPOINT, COMPILE, GC, WAIT),
-)
-KNOWN_PHASES = frozenset(PHASES)
-CHORES = (EVAL, CHECKPOINT, COMPILE, RESUME)  # Time in a step that is not the step's own work.
 # No span has this phase: it stands for the part of a step that none covers.
 UNEXPLAINED = "unexplained"
 STARTUP = "startup"  # Nor this one, which stands for the time before a first step.

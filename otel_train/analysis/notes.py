@@ -7,6 +7,7 @@ from statistics import median
 from otel_train import names, supported
 from otel_train.analysis.findings.finding import count, duration
 from otel_train.analysis.reading.model import RecordedRun
+from otel_train.phases import phase_named
 from otel_train.record.blame import in_words, ranks_in_words
 from otel_train.record.state import INTERRUPTED
 from otel_train.record.summary import Work
@@ -68,7 +69,7 @@ def _coverage(run: RecordedRun) -> Iterator[str]:
         what = "The profiler" if run.profiles else "Counting operators, or the profiler,"
         yield f"{what} touched {count(profiled, 'step')}, which the statistics leave out."
     for part, errors in sorted(run.errors.items(), key=lambda item: item[0].name):
-        if part.phase in (names.REWARD, names.TOOL):
+        if phase_named(part.phase).may_overlap:
             yield f"The {in_words(part)} raised {count(errors, 'time')}."
 
 

@@ -26,6 +26,7 @@ from otel_train.analysis.overview import (
 )
 from otel_train.analysis.reading.model import RecordedRun
 from otel_train.analysis.reading.samples import PROGRAMS_OWN, leading_cause
+from otel_train.phases import GENERATION, SCORING, STEP_PHASES, TRAINING, phase_named
 from otel_train.record import stacks
 from otel_train.record.breakdown import Part
 from otel_train.record.history import SECONDS
@@ -34,8 +35,6 @@ from otel_train.record.stacks import Code
 from otel_train.record.summary import Work
 
 _FUNCTIONS_IN_A_PHASE = 3
-_SCORING = (names.LOGPROBS, names.REWARD, names.ADVANTAGES)
-_TRAINING = (names.FORWARD, names.BACKWARD, names.CLIP, names.OPTIMIZER)
 
 
 @dataclass
@@ -64,7 +63,7 @@ class Rates:
 
 
 @dataclass
-class Phase:
+class PhaseRow:
     """`seconds` is the mean for a step. The median and p95 are of the steps in which it occurs."""
 
     phase: str
@@ -154,7 +153,7 @@ class Figures:
     rates: Rates
     peak_memory_bytes: float | None
     overhead: float | None  # Tracing's seconds, on all threads, for each second of a step.
-    phases: list[Phase]
+    phases: list[PhaseRow]
     functions: list[Function]
     stages: list[Stage]
     parameters: dict[str, int]
@@ -268,12 +267,12 @@ def _finished_steps(run: RecordedRun) -> int:
 
 def step_order(part: Part) -> tuple[float, str]:
     """As phases occur in a step. The user's own come before waiting, and the unexplained rest is last."""
-    if part.phase in names.KNOWN_PHASES:
-        return names.PHASES.index(part.phase), part.name
-    return len(names.PHASES) - (0 if part.phase == names.UNEXPLAINED else 1.5), part.name
+    if part.phase in STEP_PHASES:
+        return STEP_PHASES[part.phase], part.name
+    return len(STEP_PHASES) - (0 if part.phase == names.UNEXPLAINED else 1.5), part.name
 
 
-def _phases(run: RecordedRun) -> list[Phase]:
+def _phases(run: RecordedRun) -> list[PhaseRow]:
     rank_steps, total_seconds = len(run.rank_steps), sum(rank.seconds for rank in run.rank_steps)
     own: defaultdict[Part, list[float]] = defaultdict(list)
     samples: defaultdict[tuple[Part, Part | None], list[float]] = defaultdict(list)
@@ -288,7 +287,7 @@ def _phases(run: RecordedRun) -> list[Phase]:
         values = np.array(samples[outer, inner])
         work = run.work_by_part.get(outer, Work()) if inner is None else Work()
         rows.append(
-            Phase(
+            PhaseRow(
                 *(inner or outer),
                 inside=outer.name if inner else None,
                 share=float(values.sum()) / total_seconds if total_seconds else 0.0,
@@ -333,11 +332,12 @@ def _stages(whole: RecordedRun, run: RecordedRun, total: Work) -> list[Stage]:
         generated.sequences = trained.sequences  # What it generates is turns, of which a sample may have several.
     evaluating = sum(in_phases(step, names.EVAL) for step in whole.steady) * len(run.rank_steps) / len(whole.steady)
     stages = [stage("end to end", run, total.seconds - evaluating, total, generated.sequences, every_token)]
-    for name, view, phases, samples, tokens in (
-        ("generation", generating, (names.GENERATE,), generated.sequences, generated.tokens),
-        ("scoring", run, _SCORING, generated.sequences, every_token),
-        ("training", run, _TRAINING, trained.sequences, trained.tokens),
+    for name, view, samples, tokens in (
+        (GENERATION, generating, generated.sequences, generated.tokens),
+        (SCORING, run, generated.sequences, every_token),
+        (TRAINING, run, trained.sequences, trained.tokens),
     ):
+        phases = [phase for phase in STEP_PHASES if phase_named(phase).stage == name]
         if seconds := sum(s for rank in view.rank_steps for part, s in rank.parts.items() if part.phase in phases):
             stages.append(stage(name, view, seconds, view.work(*phases), samples, tokens))
     return stages
@@ -348,7 +348,7 @@ def _parameters(run: RecordedRun) -> dict[str, int]:
     if len({process.stage for view in run.views for process in view.processes}) > 1:
         return {}  # Each rank holds only a part.
     for part in sorted(parameters, key=step_order):
-        is_policy = part.phase in (names.FORWARD, names.GENERATE) or part.target in ("old", None)
+        is_policy = phase_named(part.phase).runs_policy or part.target in ("old", None)
         models["policy" if is_policy else part.name.removeprefix(f"{names.LOGPROBS} ")] = parameters[part]
     about = run.measured.facts.about
     whole = {"policy": about.get(names.PARAMETERS), "frozen": about.get(names.FROZEN_PARAMETERS)}

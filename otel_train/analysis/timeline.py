@@ -8,6 +8,7 @@ from otel_train.analysis.findings.finding import Finding
 from otel_train.analysis.reading.files import Files
 from otel_train.analysis.reading.model import JobStep, RecordedRun
 from otel_train.analysis.reading.processes import Processes
+from otel_train.phases import phase_named
 from otel_train.record.process import Process
 from otel_train.record.spans import SpanData
 
@@ -86,11 +87,7 @@ def _lay_out(step: JobStep, spans: dict[Process, dict[int, SpanData]]) -> Timeli
 
 def _bars(spans: dict[int, SpanData], origin: int, limit: float) -> list[Bar]:
     """Each goes in the first row below its parent that has room."""
-    inner = [
-        s
-        for s in spans.values()
-        if s.phase not in (names.RANK_SPAN, names.ROLE_SPAN, names.HANG) and s.seconds <= limit
-    ]
+    inner = [s for s in spans.values() if not phase_named(s.phase).spans_process and s.seconds <= limit]
     shown = sorted(inner, key=lambda span: -span.seconds)[:_MAX_SPANS]
     rows: dict[int, int] = {}
     free_from: defaultdict[int, int] = defaultdict(int)

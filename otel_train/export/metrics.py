@@ -17,6 +17,7 @@ from otel_train import names
 from otel_train.clock import clock
 from otel_train.export.finished import Finished
 from otel_train.export.points import BOUNDS, GAUGES, Labels, Reading, Snapshot
+from otel_train.phases import CHORES, phase_named
 from otel_train.record import history, stacks
 from otel_train.record.breakdown import Part, is_evaluation, part_of
 from otel_train.record.spans import Attributes, SpanData
@@ -143,14 +144,14 @@ class Metrics:
     def _note_pace(self, step: RankStep) -> None:
         """As in the report, the quantiles leave out a training's first step, and those that were profiled."""
         if step.crash is None:
-            self._useful += sum(seconds for part, seconds in step.parts.items() if part.phase not in names.CHORES)
+            self._useful += sum(seconds for part, seconds in step.parts.items() if part.phase not in CHORES)
         if step.training != self._training:
             self._training = step.training
             self._recent.clear()
         elif not step.profiled and step.crash is None:
             self._recent[names.STEP_LATENCY, ()].steps.append((step.start, step.seconds))
             for part, seconds in step.parts.items():
-                if part.phase in (names.GENERATE, names.REWARD):
+                if phase_named(part.phase).is_rollout:
                     self._recent[names.PHASE_LATENCY, self._labels_of(part)].steps.append((step.start, seconds))
 
     def _count(self, step: RankStep, rank: SpanData) -> None:

@@ -18,6 +18,7 @@ from otel_train.clock import clock
 from otel_train.devices.clocks import excused
 from otel_train.integrations import torch_state
 from otel_train.integrations.imports import when_imported
+from otel_train.phases import CHORES
 from otel_train.tracing import current
 from otel_train.tracing.eager import compiling, never_compiled, pass_through
 from otel_train.tracing.recorder import Recorder
@@ -309,4 +310,4 @@ def phase(name: str, target: str | None = None, *, alone: bool = False) -> HookF
                 yield
 
     hook.__qualname__ = names.span_name(name, target)
-    return hook if name in names.CHORES else detail(hook)
+    return hook if name in CHORES else detail(hook)

@@ -29,6 +29,7 @@ from otel_train.integrations.patching import Around, Call, Hook, detail
 from otel_train.integrations.torch_rollouts import rollouts
 from otel_train.integrations.torch_state import learner, parallelism, thread, unobserved
 from otel_train.integrations.torch_work import COMPILED, work
+from otel_train.phases import ModelCalls, phases_where
 from otel_train.record.spans import Attributes
 from otel_train.signal_safe import WeakMap
 from otel_train.tracing import current
@@ -38,10 +39,9 @@ from otel_train.tracing.span import Span
 
 HOOKS: list[Hook] = []
 
-# Spans that take the model calls inside them for their own work.
-_MEASURED = (names.FORWARD, names.LOGPROBS, names.REWARD)
-_OBSERVED = (names.EVAL, names.ADVANTAGES, *_MEASURED)
-_NO_WORK = (names.BACKWARD, names.COMPILE, names.CHECKPOINT, names.RESUME)  # Recomputation, tracing and the like.
+_MEASURED = phases_where(lambda phase: phase.model_calls is ModelCalls.COUNTED)
+_OBSERVED = _MEASURED + phases_where(lambda phase: phase.model_calls is ModelCalls.TRACED)
+_NO_WORK = phases_where(lambda phase: phase.model_calls is ModelCalls.IGNORED)
 _TRANSFORMED = "it ran under a torch.func transform"  # vmap hides the batch's dimension.
 
 _met: WeakMap[None] = WeakMap()

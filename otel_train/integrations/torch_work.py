@@ -15,6 +15,7 @@ from otel_train.counting.models import Model
 from otel_train.counting.structure import UncountableError
 from otel_train.devices.profiler import Operator
 from otel_train.integrations.patching import Call
+from otel_train.phases import STEP_PHASES, TRAINING_PASSES
 from otel_train.record.spans import Attributes
 from otel_train.tracing.recorder import Recorder
 from otel_train.tracing.span import Span
@@ -185,8 +186,8 @@ def _by_piece(step: StepWork, counted: list[operators.Counted]) -> list[int]:
     """An operator belongs to the latest piece, as a loss does to its forward pass, unless another phase is open."""
     starts, flops = [start for start, _ in step.pieces], [0] * len(step.pieces)
     own = {span for _, span in step.pieces}
-    others = [span for span in step.trace.spans if span.phase in names.KNOWN_PHASES and span not in own]
-    others = [span for span in others if span.phase not in (names.WAIT, names.FORWARD, names.BACKWARD)]
+    others = [span for span in step.trace.spans if span.phase in STEP_PHASES and span not in own]
+    others = [span for span in others if span.phase != names.WAIT and span.phase not in TRAINING_PASSES]
     for time, amount, builds_graph in counted:
         index = max(bisect_right(starts, time) - 1, 0)
         span = step.pieces[index][1]

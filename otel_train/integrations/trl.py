@@ -18,6 +18,7 @@ from otel_train.integrations.imports import when_imported
 from otel_train.integrations.patching import Around, Call, Hook, HookFunction, once, phase, swapped
 from otel_train.integrations.torch_modules import account
 from otel_train.integrations.torch_state import unobserved
+from otel_train.phases import phase_named
 from otel_train.record.spans import Attributes
 from otel_train.supported import release
 from otel_train.tracing.recorder import Recorder
@@ -168,7 +169,7 @@ def profiling_exit(recorder: Recorder, call: Call) -> Around:
 def logprobs(recorder: Recorder, call: Call) -> Around:
     """One method scores the old policy, the reference and, inside the loss, the policy itself."""
     outer = recorder.enclosing()
-    if outer is None or outer.phase not in (names.FORWARD, names.LOGPROBS):
+    if outer is None or not phase_named(outer.phase).is_forward_pass:
         module = unwrap(call.get(1, "model"))
         is_reference = module is not unwrap(call.instance.model) or model_of(module).is_reference
         with Span(names.LOGPROBS, "reference" if is_reference else "old"):

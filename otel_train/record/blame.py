@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from otel_train import names
+from otel_train.phases import STEP_PHASES
 from otel_train.record.breakdown import Part
 from otel_train.record.process import Process
 from otel_train.record.state import RUNNING, RankState
@@ -18,7 +19,7 @@ def open_part(open_spans: Sequence[str]) -> Part | None:
     parts = [Part.named(name) for name in open_spans]
     parts = [part for part in parts if part != (names.ROLE_SPAN, None)]
     parts = [part for part in parts if part.phase != names.WAIT] or parts
-    parts = [part for part in parts if part.phase in names.KNOWN_PHASES] or parts
+    parts = [part for part in parts if part.phase in STEP_PHASES] or parts
     return parts[-1] if parts else None
 
 

@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from otel_train import names
+from otel_train.phases import STEP_PHASES, phase_named
 from otel_train.record.spans import SpanData
 
 
@@ -32,7 +33,6 @@ UNEXPLAINED = Part(names.UNEXPLAINED)
 WAITING = Part(names.WAIT)
 
 _START = attrgetter("start")
-_INTERRUPTIONS = frozenset((names.WAIT, names.GC, names.COMPILE))
 
 
 class Breakdown(NamedTuple):
@@ -93,7 +93,7 @@ def _booked_to(span: SpanData, own: Part, outer: Part, inside: defaultdict[tuple
         own = WAITING
     if names.EVALUATION in span.attributes and outer is UNEXPLAINED:
         outer = Part(names.EVAL)  # A plain loop's evaluation has no span around it.
-    elif is_for_call and outer.phase not in (names.UNEXPLAINED, names.CALL_SPAN):
+    elif is_for_call and not phase_named(outer.phase).is_catch_all:
         return outer  # The phase's work is done elsewhere.
     elif not _stays_inside(outer, own):
         return own
@@ -103,8 +103,8 @@ def _booked_to(span: SpanData, own: Part, outer: Part, inside: defaultdict[tuple
 
 def _stays_inside(outer: Part, inner: Part) -> bool:
     if outer.phase == names.EVAL:
-        return inner.phase not in _INTERRUPTIONS
-    return outer.phase in names.KNOWN_PHASES and inner.phase not in names.KNOWN_PHASES
+        return not phase_named(inner.phase).interrupts
+    return outer.phase in STEP_PHASES and inner.phase not in STEP_PHASES
 
 
 def shares_of(parent: SpanData, children: list[SpanData]) -> Iterable[tuple[SpanData, float]]:

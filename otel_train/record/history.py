@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from otel_train import names
+from otel_train.phases import STEP_PHASES
 from otel_train.record.breakdown import Part
 from otel_train.record.process import Process
 from otel_train.record.summary import RankStep
@@ -66,7 +67,7 @@ def columns_of(rows: Sequence[Row]) -> Columns:
 
 def _is_minor(key: str) -> bool:
     """A program may have a thousand span names, and only so many get a column."""
-    return key.startswith(PART) and key.removeprefix(PART) not in (*names.PHASES, names.UNEXPLAINED)
+    return key.startswith(PART) and key.removeprefix(PART) not in (*STEP_PHASES, names.UNEXPLAINED)
 
 
 def joined(blocks: Sequence[Columns]) -> Columns:

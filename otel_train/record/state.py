@@ -8,8 +8,8 @@ from pathlib import Path
 
 import msgspec
 
-from otel_train import names
 from otel_train.clock import clock
+from otel_train.phases import phase_named
 from otel_train.record import layout
 from otel_train.record.process import Process
 from otel_train.record.stacks import Code
@@ -67,7 +67,7 @@ class RankState:
     @property
     def is_serving(self) -> bool:
         """Whether it is in a call from another process."""
-        return any(name.partition(" ")[0] in (names.CALL_SPAN, names.ROLE_SPAN) for name in self.open[:1])
+        return any(phase_named(name.partition(" ")[0]).serves_caller for name in self.open[:1])
 
     @property
     def stalled(self) -> bool:

@@ -10,13 +10,14 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from otel_train import names
+from otel_train.phases import phases_where
 from otel_train.record.breakdown import UNEXPLAINED, WAITING, Breakdown, Part, is_evaluation
 from otel_train.record.process import Process
 from otel_train.record.spans import Attributes, SpanData
 
 _MAX_PARTS = 48  # In a summary. Backends limit a span's attributes.
 _MAX_WORKING_PARTS = 6
-_MAY_OVERLAP = (names.REWARD, names.TOOL)
+_MAY_OVERLAP = phases_where(lambda phase: phase.may_overlap)
 _MEMORY = (names.MEMORY_ALLOCATED, names.MEMORY_LIMIT, names.HOST_MEMORY, names.WORKER_MEMORY)
 _SIGNS = {names.FORWARD: 1, names.BACKWARD: -1}
 _COUNTED = frozenset((names.FLOPS, names.FLOPS_UNKNOWN, names.REAL_TOKENS, names.OUTPUT_TOKENS))

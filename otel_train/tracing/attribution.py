@@ -7,17 +7,13 @@ from collections.abc import Iterator, Sequence
 from otel_train import names
 from otel_train.monitor.sampler import Sample
 from otel_train.monitor.sites import Activity, Site
+from otel_train.phases import Phase, phase_named
 from otel_train.record import stacks
 from otel_train.record.breakdown import Breakdown, Part, own_part
 from otel_train.record.spans import SpanData
 from otel_train.record.stacks import Stack
 from otel_train.tracing.span import Span
 
-_MODEL_PHASES = (
-    *(names.GENERATE, names.LOGPROBS, names.FORWARD, names.BACKWARD, names.CLIP, names.OPTIMIZER),
-    *(names.WEIGHT_SYNC, names.SLEEP, names.WAKE, names.COMPILE),
-)
-_HOST_PHASES = (names.REWARD, names.TOOL, names.LOG)
 _MODEL_METHODS = ("forward", "backward", "step", "training_step")
 _ORDINARY = (stacks.MODEL, stacks.SYNC)
 # A span takes some 600 bytes in the record, and stacks may add under a fifth to that.
@@ -57,7 +53,7 @@ class Attribution:
             self._totals[Stack(part, stacks.THREAD, site.frames, site.call, sample.thread)] += sample.seconds
             return
         seconds = sample.seconds - self._take_pauses(sample)
-        phase = part.phase if part.phase != names.EVAL else data.phase
+        phase = phase_named(part.phase if part.phase != names.EVAL else data.phase)
         kind = self._kind_of(site, phase, follows_forward)
         if kind not in _ORDINARY:
             stack = Stack(part, kind, site.frames, site.call)
@@ -84,7 +80,7 @@ class Attribution:
         latest = span = self._on_thread[max(bisect_right(self._starts, time) - 1, 0)]
         while span.parent is not None and span.ended <= time:
             latest, span = span, span.parent
-        return span, latest is not span and latest.phase in (names.FORWARD, names.LOGPROBS)
+        return span, latest is not span and phase_named(latest.phase).is_forward_pass
 
     def _take_pauses(self, sample: Sample) -> float:
         """A collection is the collector's time, and not that of the line which happened to set it off."""
@@ -96,7 +92,7 @@ class Attribution:
             self._totals[asked if was_asked_for else Stack(Part(names.GC))] += paused
         return paused
 
-    def _kind_of(self, site: Site, phase: str, follows_forward: bool) -> str:
+    def _kind_of(self, site: Site, phase: Phase, follows_forward: bool) -> str:
         own = stacks.LINE if site.in_loop_function else stacks.OWN
         if site.activity is Activity.SYNC and not self._is_on_cpu:
             return stacks.SYNC
@@ -138,20 +134,20 @@ class Attribution:
                 yield span, top
 
 
-def _is_models_work(site: Site, phase: str, follows_forward: bool) -> bool:
+def _is_models_work(site: Site, phase: Phase, follows_forward: bool) -> bool:
     """When in doubt, it is: a healthy model must never be called a hotspot."""
-    if phase == names.DATA:
+    if phase.name == names.DATA:
         return False  # A transform is often a torch module.
-    in_model = phase in _MODEL_PHASES or site.in_module
+    in_model = phase.is_model_work or site.in_module
     if in_model and not site.is_users:
         return site.call != names.ANOMALY_CALL
     match site.activity:
         case Activity.PYTHON | Activity.SYNC:
             return False
         case Activity.LOOP:
-            return phase in (names.OPTIMIZER, names.CLIP)
+            return phase.is_update
         case Activity.LAYER:
-            return in_model or phase not in _HOST_PHASES
+            return in_model or not phase.is_host_work
         case Activity.SLEEP:  # In a model's own method, it stands in for a device.
             return in_model and (site.frames[-1].function in _MODEL_METHODS or site.in_loop_function)
         case _:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from otel_train import names
 from otel_train.clock import clock
+from otel_train.phases import phases_where
 from otel_train.tracing import context
 from otel_train.tracing.span import Span
 from otel_train.tracing.trace import Trace
@@ -19,8 +20,7 @@ from otel_train.tracing.trace import Trace
 if TYPE_CHECKING:
     from otel_train.tracing.recorder import Recorder
 
-# A call that is made in one of these phases is that phase's work.
-_INHERITED = (names.LOGPROBS, names.CHECKPOINT, names.WEIGHT_SYNC)
+_INHERITED = phases_where(lambda phase: phase.covers_remote_calls)
 _BRIEF = 10_000_000  # Nanoseconds. Outside a step, and for a sample's errands, a shorter call is not recorded.
 _DEVICE_PATIENCE = 0.005
 

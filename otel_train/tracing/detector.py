@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from otel_train import names
+from otel_train.phases import phases_where
 from otel_train.signal_safe import WeakMap
 from otel_train.tracing.span import Span
 from otel_train.tracing.steps import Steps
 
-_STARTERS = (names.DATA, names.GENERATE, names.LOGPROBS, names.FORWARD)
+_STARTERS = phases_where(lambda phase: phase.starts_step)
 
 Group = WeakMap[None]
 

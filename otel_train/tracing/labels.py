@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from otel_train import names
 from otel_train.faults import warn_once
+from otel_train.phases import STEP_PHASES
 from otel_train.record.beacon import Beacon
 from otel_train.tracing import values
 
@@ -28,7 +29,7 @@ class Labels:
         self._beacon = beacon
 
     def admit(self, phase: object, target: object) -> Label:
-        is_ours = isinstance(phase, str) and phase in names.KNOWN_PHASES
+        is_ours = isinstance(phase, str) and phase in STEP_PHASES
         if len(self.known) >= MAX_NAMES and not (is_ours and target is None):
             warn_once(
                 "names",

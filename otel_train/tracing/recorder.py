@@ -15,6 +15,7 @@ from otel_train import names
 from otel_train.clock import clock
 from otel_train.devices.clocks import excused
 from otel_train.faults import contained
+from otel_train.phases import CHORES, STEP_PHASES
 from otel_train.record.beacon import Beacon
 from otel_train.record.spans import Attributes
 from otel_train.record.stacks import Code
@@ -76,7 +77,7 @@ class Recorder:
     def enclosing(self) -> Span | None:
         """The innermost open span that is one of our phases, looking past a user's own."""
         span = self.current()
-        while span is not None and span.phase not in names.KNOWN_PHASES:
+        while span is not None and span.phase not in STEP_PHASES:
             span = span.parent
         return span
 
@@ -325,7 +326,7 @@ class Recorder:
 
 def _is_chore(span: Span) -> bool:
     """Even a brief step has these, since the job's wall clock is split by them."""
-    return span.phase in names.CHORES or (type(span.given) is dict and names.EVALUATION in span.given)
+    return span.phase in CHORES or (type(span.given) is dict and names.EVALUATION in span.given)
 
 
 def _is_in_mid_change(caller: FrameType) -> bool:

@@ -8,6 +8,7 @@ from otel_train import names
 from otel_train.clock import clock
 from otel_train.devices.clocks import Mark
 from otel_train.faults import contained, missing, pass_on_interruption, warn_once
+from otel_train.phases import STEP_PHASES
 from otel_train.record.beacon import Beacon
 from otel_train.record.process import Process
 from otel_train.record.spans import Attributes
@@ -303,7 +304,7 @@ class Steps:
         for span in trace.spans[self.updated_at :]:
             if span.parent is not trace.root or span.thread is not None:
                 continue
-            is_routine = span.phase in names.KNOWN_PHASES or span.phase in usual or not usual
+            is_routine = span.phase in STEP_PHASES or span.phase in usual or not usual
             if not is_routine or span.started - done > longest_gap:
                 tail = self._traces.new(Span(names.TAIL))
                 self._start(tail, span)

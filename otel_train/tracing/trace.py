@@ -10,6 +10,7 @@ from otel_train import names
 from otel_train.devices.clocks import Mark
 from otel_train.devices.device import Device
 from otel_train.devices.readback import Late
+from otel_train.phases import MODEL_PASSES, phases_where
 from otel_train.tracing import values
 from otel_train.tracing.span import Span
 
@@ -20,8 +21,7 @@ MORE_PER_NAME = 200
 MAX_SPANS = 4000
 MAX_WAITS = 50_000
 _MAX_SUMMED = 300_000
-_WORK = (names.GENERATE, names.LOGPROBS, names.FORWARD, names.BACKWARD)
-_CLOSING = (names.CLIP, names.OPTIMIZER, names.LOG, names.EVAL, names.CHECKPOINT)
+_ESSENTIAL = phases_where(lambda phase: phase.runs_model or phase.is_update or phase.is_periodic)
 
 
 class Trace:
@@ -68,7 +68,7 @@ class Trace:
             self._extra[key] += 1
             return True
         self.dropped += 1
-        if span.phase in _WORK and not self.lost_work:
+        if span.phase in MODEL_PASSES and not self.lost_work:
             outer = enclosing()
             in_evaluation = outer is not None and outer.phase == names.EVAL
             self.lost_work = not in_evaluation and names.EVALUATION not in (span.given or ())
@@ -78,7 +78,7 @@ class Trace:
         if span.phase == names.WAIT:
             return MAX_WAITS
         # A flood of distinct names must leave room for the phases that end a step.
-        most = MAX_SPANS if span.phase in (*_WORK, *_CLOSING) else MAX_SPANS - 500
+        most = MAX_SPANS if span.phase in _ESSENTIAL else MAX_SPANS - 500
         return MORE_PER_NAME if len(self.spans) - waits < most else 0
 
     def read(self, tensor: Any) -> Late:

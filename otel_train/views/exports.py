@@ -14,6 +14,7 @@ from otel_train.analysis.reading.model import RecordedRun
 from otel_train.analysis.reading.parse import RecordError
 from otel_train.analysis.reading.processes import Processes
 from otel_train.analysis.rows import rows
+from otel_train.phases import phase_named
 from otel_train.record.process import Process
 from otel_train.record.rows import FIGURES
 from otel_train.record.spans import SpanData
@@ -77,7 +78,7 @@ def _events(run: RecordedRun, files: Files) -> Iterator[dict[str, Any]]:
         )
         for process, span in made:
             is_wanted = process.run == run.id and (chosen is None or span.trace_id in chosen)
-            if not is_wanted or span.phase in (names.ROOT, names.BRIEF_SPAN) or (process, span.span_id) in written:
+            if not is_wanted or phase_named(span.phase).spans_job or (process, span.span_id) in written:
                 continue
             written.add((process, span.span_id))
             if process not in tracks:

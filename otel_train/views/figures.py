@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from otel_train import names
 from otel_train.analysis.findings.finding import Finding, count, duration
-from otel_train.analysis.report import Phase, Rates, Report
+from otel_train.analysis.report import PhaseRow, Rates, Report
 
 _MAX_ROWS = 40
 _MAX_FUNCTIONS = 8
@@ -120,7 +120,7 @@ def phase_tables(report: Report) -> Iterator[Table]:
             yield _phase_table(title, phases, least=0.002).without_empty_columns()
 
 
-def _phase_table(title: str, phases: list[Phase], least: float = 0.0) -> Table:
+def _phase_table(title: str, phases: list[PhaseRow], least: float = 0.0) -> Table:
     least = max(least, sorted((phase.share for phase in phases), reverse=True)[:_MAX_ROWS][-1])
     shown = [phase for phase in phases if phase.share >= least or phase.phase == names.UNEXPLAINED]
     rows = [

@@ -31,6 +31,7 @@ from otel_train.analysis.findings import (
 )
 from otel_train.analysis.findings.finding import FAULTS, MAX_STEPS, Explanation, Finding
 from otel_train.analysis.reading.model import RecordedRun
+from otel_train.phases import phase_named
 from otel_train.record.breakdown import Part
 
 _FIRST = (*FAULTS, "nan", "leak")
@@ -101,7 +102,7 @@ def _once_each(found: list[Finding]) -> list[Finding]:
     for finding in sorted(found, key=lambda finding: (finding.code is None, finding.role == names.DRIVER)):
         if finding.kind == "slow_step":
             key: object = finding.step
-        elif finding.rank is None and finding.phase not in (None, names.CALL_SPAN, names.UNEXPLAINED):
+        elif finding.rank is None and finding.phase is not None and not phase_named(finding.phase).is_catch_all:
             key = finding.phase, finding.target
         else:
             key = id(finding)

@@ -11,6 +11,7 @@ from otel_train.analysis.findings.shares import cause_of_excess, mostly_in
 from otel_train.analysis.reading.course import Array, Course
 from otel_train.analysis.reading.model import RecordedRun
 from otel_train.analysis.reading.samples import Cause
+from otel_train.phases import phase_named
 from otel_train.record.blame import in_words
 from otel_train.record.breakdown import Part
 from otel_train.record.history import LENGTH, SET_APART, STEP, TOKENS
@@ -19,7 +20,6 @@ _STRETCHES = 6
 _FEWEST = 3  # Cycles in a stretch.
 _MIN_GROWTH = 0.2
 _MIN_SECONDS = 0.005
-_BY_LENGTH = (names.GENERATE, names.LOGPROBS, names.REWARD, names.FORWARD, names.BACKWARD)
 
 
 class _Stretches:
@@ -63,7 +63,7 @@ def find(run: RecordedRun) -> Iterator[Explanation]:
         f"{share} of the growth is in {in_words(part)}{'' if rank is None else f' on rank {rank}'}"
     )
     finding = Finding("drift", summary, "", float(levels.mean() - first), rank, None, *part)
-    if part.phase in _BY_LENGTH and (reason := _more_work(life, stretches, growth / levels[0])):
+    if phase_named(part.phase).scales_with and (reason := _more_work(life, stretches, growth / levels[0])):
         finding.summary += f", because {reason}."
         finding.advice = "The work itself grows. If that is not wanted, lower the limit on length, or penalise length."
     else:
@@ -81,9 +81,7 @@ def _what_grew(run: RecordedRun, period: int, steps: int) -> tuple[Part, float, 
     changes = []
     for course in run.measured.courses:
         if len(course) >= 0.8 * steps and (stretches := _Stretches(course, period)).cycles >= _STRETCHES:
-            own = {
-                p: stretches.growth(s) for p, s in course.parts.items() if p.phase not in (names.WAIT, *names.CHORES)
-            }
+            own = {p: stretches.growth(s) for p, s in course.parts.items() if phase_named(p.phase).is_own_work}
             part = max(own, key=own.__getitem__, default=Part(names.UNEXPLAINED))
             changes.append((own.get(part, 0.0), course.process.rank, part))
     changes.sort(key=lambda change: -change[0])

@@ -6,14 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from otel_train import names
 from otel_train.analysis.findings.finding import MAX_STEPS, Finding, count, duration
 from otel_train.analysis.reading.course import Array, Course
 from otel_train.analysis.reading.model import RecordedRun
+from otel_train.phases import phase_named, phases_where
 from otel_train.record.blame import in_words
 from otel_train.record.breakdown import Part
 from otel_train.record.history import SET_APART, STEP
 
+_ROLLOUT = phases_where(lambda phase: phase.is_rollout)
 _MAX_CASES = 50
 _NEIGHBOURS = 100  # On each side.
 
@@ -52,7 +53,7 @@ def find(run: RecordedRun, others: list[Finding]) -> Iterator[Finding]:
 
 def _slowest(life: Course) -> list[tuple[int, float]]:
     """Each with the usual seconds of the steps like it."""
-    collects, found = life.seconds_in(names.GENERATE, names.REWARD) > 0, []
+    collects, found = life.seconds_in(*_ROLLOUT) > 0, []
     is_ordinary = (life[SET_APART] == 0) & (np.diff(life[STEP], prepend=np.inf) > 0)
     for group in (collects & is_ordinary, ~collects & is_ordinary):
         if life.summarised and group.sum() >= 3:
@@ -69,7 +70,7 @@ def _what_grew(run: RecordedRun, life: Course, index: int, usual: float) -> tupl
     for course in run.measured.courses:
         at = int(np.searchsorted(course[STEP], number))
         if at < len(course) and course[STEP][at] == number:
-            own = {part: _excess(values, at) for part, values in course.parts.items() if _is_work(part)}
+            own = {p: _excess(values, at) for p, values in course.parts.items() if phase_named(p.phase).is_own_work}
             part = max(own, key=own.__getitem__)
             changes.append((own[part], course.process.rank, part))
     changes.sort(key=lambda change: -change[0])
@@ -78,10 +79,6 @@ def _what_grew(run: RecordedRun, life: Course, index: int, usual: float) -> tupl
     growth, rank, part = changes[0]
     is_alone = len(changes) > 1 and changes[1][0] <= growth / 2
     return part, _Case(growth, int(number), seconds, usual, rank if is_alone else None)
-
-
-def _is_work(part: Part) -> bool:
-    return part.phase not in (names.WAIT, *names.CHORES)
 
 
 def _excess(seconds: Array, at: int) -> float:

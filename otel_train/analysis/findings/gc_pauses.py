@@ -7,6 +7,7 @@ from otel_train import names
 from otel_train.analysis.findings.finding import Finding, count, duration
 from otel_train.analysis.findings.shares import cause_in
 from otel_train.analysis.reading.model import RecordedRun
+from otel_train.phases import phase_named
 from otel_train.record.breakdown import Part
 
 _GC = Part(names.GC)
@@ -15,8 +16,8 @@ _GC = Part(names.GC)
 def find(run: RecordedRun) -> Iterator[Finding]:
     # A pause on any rank stops them all.
     pauses = [max(rank.parts.get(_GC, 0.0) for rank in step.ranks.values()) for step in run.steady]
-    seconds = fmean(pauses)
-    if seconds < 0.02 * run.step_seconds or sum(pauses) < 0.05:
+    phase, seconds = phase_named(names.GC), fmean(pauses)
+    if seconds < phase.allowance * run.step_seconds or sum(pauses) < 0.05:
         return
     steps = [step.number for step, pause in zip(run.steady, pauses, strict=True) if pause]
     summary = (
@@ -28,5 +29,5 @@ def find(run: RecordedRun) -> Iterator[Finding]:
         advice = "Take the call out, or make it only now and then."
     else:
         summary += "."
-        advice = "Call gc.freeze() after set-up, or disable it and call gc.collect() on all ranks at the same step."
+        advice = phase.advice
     yield Finding("gc", summary, advice, seconds, phase=names.GC, code=cause.code if cause else None, steps=steps)

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from otel_train import names
-from otel_train.analysis.findings import advice, rewards
+from otel_train.analysis.findings import advice
 from otel_train.analysis.findings.finding import Finding
 from otel_train.analysis.findings.shares import Cost
 from otel_train.analysis.reading.model import RecordedRun
 from otel_train.analysis.reading.samples import PROGRAMS_OWN, Cause, Seconds, keys_of, leading_cause
+from otel_train.phases import phase_named, phases_where
 from otel_train.record import stacks
 from otel_train.record.blame import in_words
 from otel_train.record.summary import RankStep
@@ -18,7 +19,7 @@ _MIN_SECONDS = 0.005
 _LEAST_EVIDENCE = 0.3  # Sampled seconds.
 _MOST = 3
 # These have findings of their own, or happen once.
-_LEFT_OUT = (names.DATA, names.GC, names.COMPILE, names.EVAL, names.CHECKPOINT, names.RESUME)
+_LEFT_OUT = phases_where(lambda phase: phase.is_chore or phase.is_pause or phase.name == names.DATA)
 
 
 def find(run: RecordedRun) -> Iterator[Finding]:
@@ -33,7 +34,8 @@ def find(run: RecordedRun) -> Iterator[Finding]:
             return
         left = {stack: seconds for stack, seconds in left.items() if stack not in cause.stacks}
         cost = _cost(run, cause)
-        is_minor_reward = cause.part.phase == names.REWARD and cost.seconds < rewards.MIN_SHARE * run.step_seconds
+        allowed = phase_named(cause.part.phase).allowance * run.step_seconds
+        is_minor_reward = cause.part.phase == names.REWARD and cost.seconds < allowed
         if cost.seconds >= least / 2 and not is_minor_reward and run.tally.evidence(cause) >= _LEAST_EVIDENCE:
             yield _finding(cause, cost)
 

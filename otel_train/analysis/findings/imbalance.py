@@ -6,6 +6,7 @@ from statistics import fmean, median_high
 from otel_train import names
 from otel_train.analysis.findings.finding import Finding, cost
 from otel_train.analysis.reading.model import JobStep, RecordedRun
+from otel_train.phases import phase_named
 from otel_train.record.blame import in_words
 from otel_train.record.breakdown import Part
 from otel_train.record.process import Process
@@ -33,10 +34,10 @@ def among(run: RecordedRun, peers: list[Process], steps: list[JobStep]) -> Findi
     if not is_the_rule or max(slowest.values()) > (0.5 + 0.5 / len(peers)) * len(late):
         return None
     part = next(part for part, _ in excess.most_common() if part.phase != names.WAIT)
-    if part.phase in (names.GC, names.COMPILE):
+    if phase_named(part.phase).is_pause:
         return None
     remedy = "Balance the work across the ranks: pack sequences, group them by length, or cap the longest."
-    if part.phase not in (names.GENERATE, names.LOGPROBS, names.FORWARD, names.BACKWARD):
+    if not phase_named(part.phase).runs_model:
         remedy = "Look for what makes that phase's time vary, since each step waits for the worst case."
     return Finding(
         "imbalance",

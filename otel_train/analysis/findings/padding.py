@@ -6,12 +6,13 @@ from otel_train import names
 from otel_train.analysis.findings.finding import Finding
 from otel_train.analysis.findings.shares import Cost, in_phases
 from otel_train.analysis.reading.model import RecordedRun
+from otel_train.phases import TRAINING_PASSES
 
 
 def find(run: RecordedRun) -> Iterator[Finding]:
     work = run.work(names.FORWARD)
     share = work.padding / (work.padding + work.tokens) if work.padding else 0.0
-    spent = Cost.of(run, [share * in_phases(step, names.FORWARD, names.BACKWARD) for step in run.steady])
+    spent = Cost.of(run, [share * in_phases(step, *TRAINING_PASSES) for step in run.steady])
     if share < 0.25 or spent.seconds < 0.05 * run.step_seconds:
         return
     if run.work(names.GENERATE).calls:  # What it trains on is what it has just generated, which cannot be packed.

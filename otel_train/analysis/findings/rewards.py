@@ -7,24 +7,22 @@ from otel_train.analysis.findings import advice
 from otel_train.analysis.findings.finding import Finding
 from otel_train.analysis.findings.shares import Cost, cause_in, mostly_in
 from otel_train.analysis.reading.model import RecordedRun
+from otel_train.phases import phase_named
 from otel_train.record import stacks
 from otel_train.record.blame import in_words
-
-MIN_SHARE = 0.25
 
 
 def find(run: RecordedRun) -> Iterator[Finding]:
     # Among thousands of samples, a tool's stacks may be too few to make it a hotspot.
     tools = run.parts_of(names.TOOL) if any(rank.tail for rank in run.rank_steps) else []
     for part in (*run.parts_of(names.REWARD), *tools):
-        cost = Cost.of_part(run, part)
-        if cost.seconds >= max(0.01, MIN_SHARE * run.step_seconds):
+        phase, cost = phase_named(part.phase), Cost.of_part(run, part)
+        if cost.seconds >= max(0.01, phase.allowance * run.step_seconds):
             cause = cause_in(run.tally, part, (stacks.OWN, stacks.LINE, stacks.MODEL))
-            otherwise = "Batch or cache its calls. If it waits for a service, make it async, so that calls overlap."
             yield Finding(
                 "slow_reward" if part.phase == names.REWARD else "hotspot",
                 f"The {in_words(part)} takes {cost.words}{mostly_in(cause)}",
-                advice.for_cause(cause, otherwise),
+                advice.for_cause(cause, phase.advice),
                 cost.seconds,
                 phase=part.phase,
                 target=part.target,

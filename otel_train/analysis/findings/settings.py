@@ -8,10 +8,10 @@ from otel_train.analysis.findings.finding import Explanation, Finding, cost, dur
 from otel_train.analysis.findings.shares import Cost, cause_in, in_phases, mostly_in
 from otel_train.analysis.reading.model import RecordedRun
 from otel_train.analysis.reading.samples import Cause, leading_cause
+from otel_train.phases import MODEL_PASSES, TRAINING_PASSES
 from otel_train.record.breakdown import Part
 
 _MIN_SHARE = 0.1
-_MODEL = (names.FORWARD, names.BACKWARD)
 
 
 def find(run: RecordedRun) -> Iterator[Explanation]:
@@ -51,7 +51,7 @@ def _anomaly(run: RecordedRun) -> Iterator[Explanation]:
             phase=names.FORWARD,
             steps=is_on.numbers,
         )
-        yield _explains(run, finding, *_MODEL)
+        yield _explains(run, finding, *TRAINING_PASSES)
 
 
 def _no_cache(run: RecordedRun) -> Iterator[Explanation]:
@@ -105,7 +105,7 @@ def _every_batch_syncs(run: RecordedRun) -> Iterator[Explanation]:
 
 
 def _launch_blocking(run: RecordedRun) -> Iterator[Explanation]:
-    in_model = Cost.of(run, [in_phases(step, names.GENERATE, names.LOGPROBS, *_MODEL) for step in run.steady])
+    in_model = Cost.of(run, [in_phases(step, *MODEL_PASSES) for step in run.steady])
     if _under(run, names.LAUNCH_BLOCKING).seconds and in_model.seconds >= 0.5 * run.step_seconds:
         summary = f"CUDA_LAUNCH_BLOCKING=1 makes the host wait for each kernel, in phases that take {in_model.words}."
         finding = Finding("setting", summary, "It is for debugging. Unset it.", steps=in_model.numbers)
@@ -157,14 +157,14 @@ def _crowding(run: RecordedRun) -> Iterator[Explanation]:
             spent,
             None,
         )
-        yield _explains(run, finding, *_MODEL, names.OPTIMIZER)
+        yield _explains(run, finding, *TRAINING_PASSES, names.OPTIMIZER)
 
 
 def _float32(run: RecordedRun) -> Iterator[Explanation]:
     """Only a model that gets near the float32 peak is held back by it."""
-    work, dtypes = run.work(*_MODEL), run.measured.facts.dtypes
+    work, dtypes = run.work(*TRAINING_PASSES), run.measured.facts.dtypes
     is_bound = work.has_flops and not work.without_peak and work.seconds_at_peak >= 0.4 * work.flop_seconds
-    spent = Cost.of(run, [in_phases(step, *_MODEL) for step in run.steady])
+    spent = Cost.of(run, [in_phases(step, *TRAINING_PASSES) for step in run.steady])
     if (
         run.launch.device_type == "cuda"
         and dtypes == {"float32"}

@@ -12,11 +12,13 @@ from otel_train.analysis.findings.finding import Finding, count, duration
 from otel_train.analysis.findings.shares import cause_of_excess, mostly_in
 from otel_train.analysis.reading.cycles import alike
 from otel_train.analysis.reading.model import JobStep, RecordedRun
+from otel_train.phases import phase_named, phases_where
 from otel_train.record.blame import in_words
 from otel_train.record.breakdown import Part
 from otel_train.record.summary import RankStep
 
-_PERIODIC = (names.EVAL, names.CHECKPOINT, names.RESUME)
+# Chores that the user has asked for do not make a step slow. Compiling does.
+_PLANNED = phases_where(lambda phase: phase.is_chore and not phase.interrupts)
 _MAX_COMPARED = 200
 
 
@@ -43,7 +45,7 @@ def find(run: RecordedRun, others: list[Finding]) -> Iterator[Finding]:
 
 
 def _covers(other: Finding, part: Part, case: _Case, all_steps: int) -> bool:
-    if other.phase in (names.GC, names.COMPILE):
+    if phase_named(other.phase).is_pause:
         return other.phase == part.phase
     if (other.phase, other.target) != part:
         return False
@@ -52,18 +54,18 @@ def _covers(other: Finding, part: Part, case: _Case, all_steps: int) -> bool:
 
 
 def _work_seconds(rank: RankStep) -> float:
-    return rank.seconds - sum(seconds for part, seconds in rank.parts.items() if part.phase in _PERIODIC)
+    return rank.seconds - sum(seconds for part, seconds in rank.parts.items() if part.phase in _PLANNED)
 
 
 def _work_times(step: JobStep) -> list[float]:
-    has_periodic = any(part.phase in _PERIODIC for part in step.parts)
-    return [_work_seconds(rank) if has_periodic else rank.seconds for rank in step.ranks.values()]
+    has_planned = any(part.phase in _PLANNED for part in step.parts)
+    return [_work_seconds(rank) if has_planned else rank.seconds for rank in step.ranks.values()]
 
 
 def _cases(steps: list[JobStep]) -> Iterator[tuple[Part, _Case]]:
     times = list(map(_work_times, steps))
     usual = median(chain.from_iterable(times))
-    parts = {part for step in steps for part in step.parts if part.phase not in (names.WAIT, *_PERIODIC)}
+    parts = {part for step in steps for part in step.parts if part.phase != names.WAIT and part.phase not in _PLANNED}
     usual_parts: dict[Part, float] = {}
     for step, seconds in zip(steps, times, strict=True):
         excess = max(seconds) - usual

@@ -7,6 +7,7 @@ from otel_train.analysis.findings import advice
 from otel_train.analysis.findings.finding import Finding
 from otel_train.analysis.findings.shares import Cost, cause_in, mostly_in
 from otel_train.analysis.reading.model import RecordedRun
+from otel_train.phases import phase_named
 from otel_train.record import stacks
 from otel_train.record.breakdown import Part
 
@@ -14,8 +15,8 @@ _DATA = Part(names.DATA)
 
 
 def find(run: RecordedRun) -> Iterator[Finding]:
-    cost = Cost.of_part(run, _DATA)
-    if cost.seconds < max(0.005, 0.15 * run.step_seconds, 0.1 / len(run.steady)):
+    phase, cost = phase_named(names.DATA), Cost.of_part(run, _DATA)
+    if cost.seconds < max(0.005, phase.allowance * run.step_seconds, 0.1 / len(run.steady)):
         return
     tally = run.tally_of(cost.steps)
     cause = cause_in(tally, _DATA)
@@ -26,7 +27,7 @@ def find(run: RecordedRun) -> Iterator[Finding]:
         remedy = advice.for_cause(cause, "Make that cheaper, or do it once ahead of training.")
         remedy += " It runs on the training thread, so a DataLoader with num_workers would also hide it."
     else:
-        remedy = "Prepare the data ahead of training, or give the DataLoader more workers if there are cores to spare."
+        remedy = phase.advice
     yield Finding(
         "data_starvation",
         f"The device waits {cost.words} for data{mostly_in(cause)}",

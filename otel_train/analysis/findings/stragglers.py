@@ -15,6 +15,7 @@ from otel_train.analysis.findings.finding import Finding, cost, count, duration
 from otel_train.analysis.findings.shares import cause_of_excess, mostly_in
 from otel_train.analysis.reading.model import JobStep, RecordedRun
 from otel_train.analysis.reading.samples import Cause
+from otel_train.phases import phase_named, phases_where
 from otel_train.record.blame import in_words
 from otel_train.record.breakdown import Part
 from otel_train.record.process import Process
@@ -27,20 +28,8 @@ _Row = tuple[JobStep, list[RankStep | None]]
 MIN_SECONDS = 0.02
 MIN_SHARE = 0.05
 
-_NOT_BLAMED = (names.WAIT, names.GC, names.COMPILE, names.RESUME)  # The last three have findings of their own.
-_FOR_ALL = (names.LOG, names.CHECKPOINT, names.WEIGHT_SYNC)
-_SCALES_WITH = {
-    **dict.fromkeys((names.FORWARD, names.BACKWARD), names.FORWARD),
-    **dict.fromkeys((names.GENERATE, names.REWARD), names.GENERATE),
-    names.LOGPROBS: names.LOGPROBS,
-}
-_ADVICE = {
-    names.DATA: "Check that node's storage and CPU load, and whether its shard has larger samples.",
-    names.REWARD: "Look at what the function does on that rank: a slow service, a retry, a busy CPU.",
-    names.TOOL: "Look at what the tool does on that rank: a slow service, a retry, a busy CPU.",
-    names.CALLBACK: "Look at what the callback does on that rank.",
-    names.UNEXPLAINED: "Look at the code between the phases, or wrap it in otel_train.span().",
-}
+# Waiting is another rank's doing, and the rest of these have findings of their own.
+_NOT_BLAMED = phases_where(lambda phase: phase.interrupts or phase.name == names.RESUME)
 _DEVICE_ADVICE = (
     "Check that rank's device and node for throttling and other jobs; `otel-train profile --rank {rank}` shows its "
     "kernels."
@@ -105,6 +94,7 @@ class _Comparison:
 
     def __init__(self, run: RecordedRun, group: list[Process], part: Part, rows: list[_Row]) -> None:
         self.run, self.group, self.part, self.all_steps = run, group, part, len(rows)
+        self.phase = phase_named(part.phase)
         self.steps = steps = [step for step, _ in rows if part in step.parts]
         self.grid = [ranks for step, ranks in rows if part in step.parts]
         self.own = self.table(lambda rank: rank.parts.get(part, 0.0))
@@ -127,7 +117,7 @@ class _Comparison:
 
     def _load(self) -> Table:
         """How many times its peers' tokens each rank had, by whichever count makes that most."""
-        phase = _SCALES_WITH.get(self.part.phase)
+        phase = self.phase.scales_with
 
         def measure(*counts: str) -> Table:
             return self.table(
@@ -169,10 +159,10 @@ class _Comparison:
 
     def _is_serial(self, process: Process) -> bool:
         """Whether this is work that the main rank does for all."""
-        if process.rank != 0 or self.part.phase in (names.UNEXPLAINED, names.CALLBACK, names.CALL_SPAN):
+        if process.rank != 0 or self.phase.is_catch_all or self.part.phase == names.CALLBACK:
             return False
         alone = not any(self.part in other.parts for s in self.steps for other in s.ranks.values() if other.rank)
-        return alone or self.part.phase in _FOR_ALL or self.part in self.run.measured.facts.remote
+        return alone or self.phase.is_done_for_all or self.part in self.run.measured.facts.remote
 
     def _blame(self, process: Process, when: Table, each: float, per_step: float, *, always: bool) -> Finding:
         rank, where, times = process.rank, in_words(self.part), int(when.sum())
@@ -198,7 +188,7 @@ class _Comparison:
             summary += f" The difference is{mostly_in(cause).removeprefix(',')}"
             remedy = advice.for_cause(cause, "See why that rank runs it, or is slower at it, and the others are not.")
         else:
-            remedy = _ADVICE.get(self.part.phase, _DEVICE_ADVICE.format(rank=rank))
+            remedy = self.phase.straggler_advice or _DEVICE_ADVICE.format(rank=rank)
         return Finding("straggler", summary, remedy, per_step, rank, first, *self.part, code=code, steps=numbers)
 
     def _cause(self, process: Process, steps: list[JobStep], excess: float) -> Cause | None:

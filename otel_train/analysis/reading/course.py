@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from otel_train import names
+from otel_train.phases import CHORES
 from otel_train.record import history
 from otel_train.record.breakdown import Part
 from otel_train.record.history import Columns
@@ -21,7 +22,7 @@ Array = NDArray[Any]
 
 
 class Chore(NamedTuple):
-    """A span of one of names.CHORES that was part of no step. Times are seconds by the wall clock."""
+    """A span of a chore that was part of no step. Times are seconds by the wall clock."""
 
     start: float
     end: float
@@ -70,7 +71,7 @@ class Course:
 
     @cached_property
     def work_seconds(self) -> Array:
-        seconds: Array = self[history.SECONDS] - self.seconds_in(*names.CHORES)
+        seconds: Array = self[history.SECONDS] - self.seconds_in(*CHORES)
         return seconds
 
     @property

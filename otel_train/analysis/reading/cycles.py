@@ -6,14 +6,10 @@ from statistics import median, mode
 
 from otel_train import names
 from otel_train.analysis.reading.model import JobStep
+from otel_train.phases import phase_named, phases_where
 from otel_train.record.breakdown import UNEXPLAINED, Part
 
-_HOUSEKEEPING = (names.EVAL, names.CHECKPOINT)
-# They come now and then without being what the other steps feed on.
-_NO_MARKERS = (
-    *(names.DATA, names.LOG, names.COMPILE, names.GC, names.WAIT, names.RESUME, names.CALLBACK, names.UNEXPLAINED),
-    *_HOUSEKEEPING,
-)
+_HOUSEKEEPING = phases_where(lambda phase: phase.is_periodic and phase.is_chore)
 
 
 def cycles_of(steps: Sequence[JobStep]) -> list[list[JobStep]]:
@@ -55,7 +51,7 @@ def _by_a_phase(steps: Sequence[JobStep]) -> list[int]:
     seconds: dict[Part, dict[int, float]] = {}
     for index, step in enumerate(steps):
         for part, own in step.parts.items():
-            if part.phase not in _NO_MARKERS:
+            if phase_named(part.phase).may_lead_cycle:
                 seconds.setdefault(part, {})[index] = own
     least = 0.1 * sum(step.seconds for step in steps)
     for found in sorted(seconds.values(), key=lambda found: -sum(found.values())):

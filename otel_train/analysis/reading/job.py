@@ -8,12 +8,13 @@ import numpy as np
 
 from otel_train import names
 from otel_train.analysis.reading.course import Array, Course
+from otel_train.phases import CHORES, phase_named
 from otel_train.record import history
 from otel_train.record.history import SECONDS, SET_APART, START, STEP, TRAINING
 from otel_train.record.state import FINISHED
 
 USEFUL, STARTUP, REDONE, BETWEEN, OTHER = "useful", "startup", "redone", "between_launches", "other"
-_OF_CHORE = {names.COMPILE: "compiling", names.RESUME: "resuming", names.EVAL: "evaluation", names.CHECKPOINT: "saving"}
+_OF_CHORE = {name: phase_named(name).activity for name in CHORES}
 ACCOUNTS = (USEFUL, STARTUP, *_OF_CHORE.values(), REDONE, BETWEEN, OTHER)
 _MAX_UNRECORDED = 100_000
 

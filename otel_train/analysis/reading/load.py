@@ -14,6 +14,7 @@ from otel_train.analysis.reading.model import Call, Devices, Facts, JobStep, Lau
 from otel_train.analysis.reading.parse import RecordError
 from otel_train.analysis.reading.processes import Processes, read_states
 from otel_train.analysis.reading.trainings import trainings_of
+from otel_train.phases import CHORES
 from otel_train.record import brief, layout
 from otel_train.record.breakdown import Breakdown, Part, break_down, is_evaluation, part_of
 from otel_train.record.history import START, Columns
@@ -216,7 +217,7 @@ class _Builder:
         else:
             self.run.outside.setdefault(part_of(span), Work()).count(span)
             phase = names.EVAL if names.EVALUATION in span.attributes else span.phase
-            if phase in names.CHORES and names.THREAD not in span.attributes:
+            if phase in CHORES and names.THREAD not in span.attributes:
                 self._course_of(process).chores.append(Chore(span.start / 1e9, span.end / 1e9, phase))
 
     def _course_of(self, process: Process) -> Course:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from otel_train import names
+from otel_train.phases import phases_where
 from otel_train.record import stacks
 from otel_train.record.breakdown import Part
 from otel_train.record.stacks import Code, Stack
@@ -19,7 +20,7 @@ Key = tuple[str, str, int]
 
 PROGRAMS_OWN = (stacks.OWN, stacks.LINE)
 _BESIDE = (stacks.WORKER, stacks.THREAD)
-_ON_DEVICE = (names.GENERATE, names.LOGPROBS, names.FORWARD, names.BACKWARD, names.OPTIMIZER)
+_ON_DEVICE = phases_where(lambda phase: phase.runs_model or phase.is_update)
 
 
 class Tally:
