@@ -24,7 +24,7 @@ from otel_train.analysis.overview import (
     training_entries,
     what_if,
 )
-from otel_train.analysis.reading.model import RecordedRun
+from otel_train.analysis.reading.model import RecordedRun, known_only_from
 from otel_train.analysis.reading.samples import PROGRAMS_OWN, leading_cause
 from otel_train.phases import GENERATION, SCORING, STEP_PHASES, TRAINING, phase_named
 from otel_train.record import stacks
@@ -262,7 +262,7 @@ def _overhead(run: RecordedRun) -> float | None:
 
 def _finished_steps(run: RecordedRun) -> int:
     with_spans = sum(not all(rank.crash for rank in step.ranks.values()) for step in run.steps)
-    return with_spans + sum(int(life.is_without_spans.sum()) for life in run.lives)
+    return with_spans + sum(int(known_only_from(life, run.steps).sum()) for life in run.lives)
 
 
 def step_order(part: Part) -> tuple[float, str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from otel_train.analysis.reading.course import Course
-from otel_train.analysis.reading.model import RecordedRun
+from otel_train.analysis.reading.model import JobStep, RecordedRun, known_only_from
 from otel_train.analysis.report import step_order
 from otel_train.record import history
 from otel_train.record.rows import FIGURES, Row, column_of, row_of
@@ -31,7 +31,7 @@ def rows(run: RecordedRun) -> list[Row]:
     found: list[Row] = []
     for number, training in trainings:
         blank: Row = unknown | {"launch": training.launch.id, "training": number, "warm_up": False}
-        own = [blank | row for life in training.lives for row in _without_spans(life)]
+        own = [blank | row for life in training.lives for row in _without_spans(life, training.steps)]
         for step in training.steps:
             row = row_of(list(step.ranks.values()), list(step.served.values())) | {"warm_up": step.warm_up}
             if step.is_brief:
@@ -43,9 +43,9 @@ def rows(run: RecordedRun) -> list[Row]:
     return found
 
 
-def _without_spans(life: Course) -> Iterator[Row]:
+def _without_spans(life: Course, steps: list[JobStep]) -> Iterator[Row]:
     """These are the first rank's figures."""
-    kept = life.where(life.is_without_spans)
+    kept = life.where(known_only_from(life, steps))
     columns = {key: kept[source] for key, source in _OF_HISTORY.items()}
     columns |= {column_of(part): np.where(kept.is_brief, np.nan, seconds) for part, seconds in kept.parts.items()}
     for number, *values in zip(kept[history.STEP].tolist(), *(c.tolist() for c in columns.values()), strict=True):

@@ -7,12 +7,15 @@ from functools import cached_property
 from statistics import fmean
 from typing import NamedTuple
 
+import numpy as np
+
 from otel_train import names
 from otel_train.analysis.reading import visits
-from otel_train.analysis.reading.course import Course
+from otel_train.analysis.reading.course import Array, Course
 from otel_train.analysis.reading.job import Job, chain
 from otel_train.analysis.reading.samples import Tally
 from otel_train.record.breakdown import Part
+from otel_train.record.history import STEP, TRAINING
 from otel_train.record.process import Process
 from otel_train.record.spans import Attributes, SpanData
 from otel_train.record.state import Losses, RankState
@@ -163,6 +166,22 @@ def first_ranks(courses: list[Course]) -> list[Course]:
     return [course for course in courses if course.process == first]
 
 
+def known_only_from(life: Course, steps: list[JobStep]) -> Array:
+    """Return, for each step of this process, whether no rank has spans of it among `steps`.
+
+    A step with no detail still gets spans on a rank for which it stands out, and must not count twice.
+    """
+    elsewhere = defaultdict(list)
+    for step in steps:
+        rank = next(iter(step.ranks.values()), None)
+        if rank is not None and life.process not in step.ranks and rank.process.attempt == life.process.attempt:
+            elsewhere[rank.training].append(step.number)
+    found = life.is_without_spans
+    for training, numbers in elsewhere.items():
+        found &= ~((life[TRAINING] == training) & np.isin(life[STEP], numbers))
+    return found
+
+
 @dataclass(eq=False)
 class Training:
     """One `train()`, `fit()` or newly made optimizer. Two may differ in any way, so their figures are never pooled."""
@@ -179,7 +198,7 @@ class Training:
 
     @property
     def step_count(self) -> int:
-        return len(self.steps) + sum(int(life.is_without_spans.sum()) for life in self.lives)
+        return len(self.steps) + sum(int(known_only_from(life, self.steps).sum()) for life in self.lives)
 
     @property
     def brief_count(self) -> int:
