@@ -1,8 +1,7 @@
 """Decides which steps get a device profile, and names our phases inside it."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -36,21 +35,28 @@ class Profiles:
 
     def capture_operators(self, trace: Trace, receive: Receiver) -> None:
         """From now until `end_operators` or the step's end, unless any other profiler is at work or starts."""
+
+        def start() -> None:
+            if not profiler.is_running():
+                trace.root.set_attribute(names.PROFILED, True)
+                self._operators = profiler.HostCapture(), receive
+                self._operators[0].start()
+
         if self.capture is None and not self._users and not trace.device.capturing():
-            with self._driving("Counting operators"):
-                if not profiler.is_running():
-                    trace.root.set_attribute(names.PROFILED, True)
-                    self._operators = profiler.HostCapture(), receive
-                    self._operators[0].start()
+            self._drive("Counting operators", start)
 
     def end_operators(self, *, keep: bool = True) -> None:
         """The capture is let go only once it has stopped: a profiler that is left running can crash the exit."""
-        if self._operators is not None:
-            capture, receive = self._operators
-            with self._driving("Counting operators"):
-                if (operators := capture.stop()) is not None and keep:
-                    receive(operators)
-            self._operators = None
+        if self._operators is None:
+            return
+        capture, receive = self._operators
+
+        def stop() -> None:
+            if (operators := capture.stop()) is not None and keep:
+                receive(operators)
+
+        self._drive("Counting operators", stop)
+        self._operators = None
 
     def step_began(self, trace: Trace) -> None:
         assert trace.step is not None
@@ -73,8 +79,7 @@ class Profiles:
             self._disturbed = not isinstance(trace.root, Step)  # A detected step ends once the next has begun.
         if self.capture is not None:
             if self.capture.warmup and not last:
-                with self._driving("Advancing the profiler"):
-                    self.capture.advance()
+                self._drive("Advancing the profiler", self.capture.advance)
             else:
                 self.stop()
 
@@ -118,7 +123,8 @@ class Profiles:
         ahead = next((n for n in range(self._settings.profile_warmup + 1) if self._wanted(step + n)), None)
         if ahead is None:
             return
-        with self._driving("Starting the profiler"):
+
+        def start() -> None:
             if self._users or profiler.is_running():
                 self._stand_aside()
                 return
@@ -126,15 +132,22 @@ class Profiles:
             capture.start()
             self.capture = capture
 
-    @contextmanager
-    def _driving(self, what: str) -> Iterator[None]:
-        self._busy, began = True, clock.nanoseconds()
+        self._drive("Starting the profiler", start)
+
+    def _drive(self, what: str, work: Callable[[], None]) -> None:
+        """Do work on a profiler, with its warnings silenced and its time excused.
+
+        This is no generator's context manager. A signal's handler could leave one half entered, and Python discards
+        what the next handler raises while it finalises that.
+        """
+        began = clock.nanoseconds()
         try:
+            self._busy = True
             with contained(what), warnings.catch_warnings():
                 # To put a filter first, Python catches ValueError, even one from a signal's handler.
                 warnings.resetwarnings()
                 warnings.simplefilter("ignore", append=True)
-                yield
+                work()
         finally:
             self._busy = False
             excused.nanoseconds += clock.nanoseconds() - began
@@ -144,13 +157,16 @@ class Profiles:
         if capture is None or trace is None:
             return
         self._disturbed = True
-        with self._driving("Writing the profile"):
+
+        def write() -> None:
             for span in reversed(list(self._annotations)):
                 self.closed(span)
             path = self._path(trace) if keep and not capture.warmup and trace.step is not None else None
             operators = capture.finish(path)
             if path is not None:
                 trace.root.set_attributes({names.PROFILE_PATH: path, names.PROFILE_OPERATORS: operators or None})
+
+        self._drive("Writing the profile", write)
 
     def _path(self, trace: Trace) -> Path:
         process = self._run.start()
