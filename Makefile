@@ -12,22 +12,31 @@ OLDEST_TESTS = tests/test_api.py tests/integrations/test_grpo.py tests/integrati
 PYTHONS = 3.10 3.14
 OLD_TRL = 0.17 0.24
 PYTEST = .venv/bin/pytest
-IF_ANY = || test $$? = 5  # pytest's status when ARGS leaves it no test.
+# Four workers at most, since many tests start processes of their own.
+PARALLEL = --numprocesses auto --maxprocesses 4
 
-.PHONY: demo test test-all lint bench dashboards environments servers smoke
+.PHONY: demo test test-all accuracy recordings snapshots lint bench dashboards environments servers smoke
 
 demo: .venv/demo
 	.venv/bin/otel-train demo $(ARGS)
 
 test: .venv/dev
-	$(PYTEST) -m "not slow and untimed" --numprocesses 2 $(ARGS) $(IF_ANY)
-	$(PYTEST) -m "not slow and not untimed" $(ARGS) $(IF_ANY)
+	$(PYTEST) -m "not slow" $(PARALLEL) --dist worksteal $(ARGS)
 
 test-all: test environments
-	$(PYTEST) -m "slow and untimed" --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
-	$(PYTEST) -m "slow and not untimed" $(ARGS)
-	.venv-oldest/bin/python -m pytest -m "not slow" $(OLDEST_TESTS)
+	$(PYTEST) -m slow $(PARALLEL) --dist loadfile --no-loadscope-reorder $(ARGS)
+	.venv-oldest/bin/python -m pytest -m "not slow" $(PARALLEL) --dist worksteal $(OLDEST_TESTS)
 	for version in $(PYTHONS); do .venv-$$version/bin/python -m pytest tests/monitor || exit; done
+
+# These two take real time, and want a machine that is doing nothing else.
+accuracy: .venv/dev
+	$(PYTEST) benchmarks/accuracy --quiet --disable-warnings --tb=line -o xfail_strict=false -o timeout=900 $(ARGS)
+
+recordings: environments
+	.venv/bin/python -m tests.recorded $(ARGS)
+
+snapshots: .venv/dev
+	$(PYTEST) tests/recorded/test_snapshots.py --quiet --snapshot-update
 
 lint: .venv/dev
 	.venv/bin/ruff check .
@@ -71,7 +80,7 @@ smoke: .venv/demo
 
 .venv-%/sampler: $(PACKAGE)
 	micromamba create --yes --quiet --prefix $(CURDIR)/.venv-$* --channel conda-forge pip python=$*
-	.venv-$*/bin/python $(PIP) --editable . pytest
+	.venv-$*/bin/python $(PIP) --editable . pytest pytest-timeout
 	touch $@
 
 .venv-trl-%/overlay: tests/stacks/trl-%.txt .venv/dev

@@ -10,7 +10,7 @@ import pytest  # noqa: E402
 
 import otel_train  # noqa: E402
 from otel_train import faults  # noqa: E402
-from tests.support import servers, spans  # noqa: E402
+from tests.support import clocks, servers, spans  # noqa: E402
 
 
 class Tracing:
@@ -35,7 +35,15 @@ def small_heap():
 
 
 @pytest.fixture(autouse=True)
-def warnings():
+def clock(request):
+    """Time stands still in a test, and in the processes that it starts, unless the test moves it."""
+    is_real = any(map(request.node.get_closest_marker, ("real_clock", "gpu")))
+    with clocks.real() if is_real else clocks.manual() as chosen:
+        yield chosen
+
+
+@pytest.fixture(autouse=True)
+def warnings(clock):
     """A warning of ours fails the test, unless the test takes it with `warnings()`."""
 
     def take():
@@ -56,6 +64,15 @@ def traced(tmp_path):
 
 
 @pytest.fixture
+def npu(monkeypatch):
+    """A simulated accelerator, which `traced.start(device="npu")` chooses."""
+    from tests.support.devices import Simulated
+
+    monkeypatch.setattr("torch.npu", device := Simulated(), raising=False)
+    return device
+
+
+@pytest.fixture
 def endpoint(monkeypatch):
     with servers.Endpoint() as server:
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", server.url)
@@ -69,8 +86,11 @@ def jaeger(tmp_path_factory):
         yield server
 
 
-def pytest_collection_modifyitems(items):
-    """Once this process has initialised CUDA, a span that is shown no model is timed on it."""
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.timeout(5 * float(config.getini("timeout"))))
+    # Once this process has initialised CUDA, a span that is shown no model is timed on it.
     items.sort(key=lambda item: item.get_closest_marker("gpu") is not None)
 
 

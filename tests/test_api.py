@@ -61,7 +61,7 @@ def test_with_tracing_off_spans_do_nothing_and_keep_their_methods(tmp_path, monk
 def test_decorators_trace_plain_and_async_functions(traced):
     @span("reward", "judge")
     async def judge():
-        await asyncio.sleep(0.05)
+        await asyncio.sleep(0)
         return decorated(1)
 
     async def both():
@@ -331,22 +331,28 @@ def test_an_unknown_keyword_lists_the_settings():
         otel_train.instrument(timeing="sync")
 
 
-def test_one_span_object_in_two_tasks_keeps_their_times_and_attributes_apart(traced):
+def test_one_span_object_in_two_tasks_keeps_their_times_and_attributes_apart(traced, clock):
     timer = span("reward", "judge")
 
     async def wait(seconds):
         with timer:
             timer.set_attribute("slept", seconds)
-            await asyncio.sleep(seconds)
+            for _ in range(seconds):
+                await asyncio.sleep(0)
+
+    async def pass_a_second_each_round():
+        for _ in range(3):
+            clock.sleep(1)
+            await asyncio.sleep(0)
 
     async def all_three():
-        await asyncio.gather(wait(0.05), wait(0.9), wait(0.45))
+        await asyncio.gather(wait(1), wait(3), wait(2), pass_a_second_each_round())
 
     with step():
         asyncio.run(all_three())
     uses = traced().named("reward judge")
-    assert [use["slept"] for use in uses] == [0.05, 0.9, 0.45]
-    assert all(use["slept"] <= use.seconds < use["slept"] + 0.35 for use in uses)
+    assert [use["slept"] for use in uses] == [1, 3, 2]
+    assert [use.seconds for use in uses] == pytest.approx([1, 3, 2], abs=0.001)
 
 
 class Hostile:

@@ -3,11 +3,10 @@
 import ast
 
 import grimp
-import pytest
 
+from otel_train import names
+from otel_train.phases import phases_where
 from tests.support.processes import ROOT
-
-pytestmark = pytest.mark.untimed
 
 
 def test_no_circle_of_imports_is_longer_than_two_files():
@@ -29,3 +28,21 @@ def test_integrations_set_none_of_the_recorders_fields():
         nodes = ast.walk(ast.parse(path.read_text()))
         stored = [ast.unparse(node) for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
         assert [target for target in stored if target.startswith("recorder.")] == [], path
+
+
+def test_only_the_table_of_phases_lists_any():
+    spellings = {f"names.{key}" for key, value in vars(names).items() if value in phases_where(lambda phase: True)}
+    for path in set((ROOT / "otel_train").rglob("*.py")) - {ROOT / "otel_train/phases.py"}:
+        for node in ast.walk(ast.parse(path.read_text())):
+            items = node.args if isinstance(node, ast.Call) else getattr(node, "elts", ())
+            phases = [item for item in items if isinstance(item, ast.Attribute) and ast.unparse(item) in spellings]
+            assert len(phases) < 2, f"{path}:{node.lineno}"
+
+
+def test_no_thread_is_joined_or_event_awaited_with_a_limit_of_its_own():
+    """Ruff keeps the time module out. A timed wait must be a Bell's, which goes by the clock."""
+    for path in set((ROOT / "otel_train").rglob("*.py")) - {ROOT / "otel_train/clock.py"}:
+        calls = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Call)]
+        assert not {"threading.Event", "threading.Condition"} & {ast.unparse(call.func) for call in calls}, path
+        waits = [call for call in calls if getattr(call.func, "attr", "") in ("join", "get", "acquire", "result")]
+        assert not any(keyword.arg == "timeout" for call in waits for keyword in call.keywords), path

@@ -5,8 +5,6 @@ import pytest
 from tests.support.processes import cli, report
 from tests.support.records import plus, write
 
-pytestmark = pytest.mark.untimed
-
 
 def stacks(*lines):
     return {"rank": {"train.stacks": "\n".join(lines)}}

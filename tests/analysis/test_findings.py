@@ -7,8 +7,6 @@ import pytest
 from tests.support.processes import cli, faults, report
 from tests.support.records import plus, usual, write
 
-pytestmark = pytest.mark.untimed
-
 
 @pytest.fixture
 def findings(tmp_path):
@@ -26,9 +24,7 @@ def brief(found):
 @pytest.mark.parametrize("noise", [0.02, 0.1])
 def test_noise_alone_is_no_fault(findings, ranks, noise):
     for seed in range(3):
-        assert not {"straggler", "imbalance"} & {
-            f["kind"] for f in findings(ranks=ranks, noise=noise, steps=30, seed=seed)
-        }
+        assert findings(ranks=ranks, noise=noise, steps=30, seed=seed) == []
 
 
 @pytest.mark.parametrize(("delay", "scale", "named"), [(0.03, 1, True), (0.015, 0.1, False), (0.1, 10, False)])

@@ -2,18 +2,12 @@
 
 import pytest
 
-from tests.support.processes import faults, report
+from tests.support.processes import faults, kinds, report
 from tests.support.records import plus, write
-
-pytestmark = pytest.mark.untimed
 
 
 def in_two_stages(rank):
     return {"train.pipeline.stage": rank // 4}
-
-
-def kinds(result):
-    return [finding["kind"] for finding in result["findings"]]
 
 
 def test_a_heavy_last_stage_is_no_straggler(tmp_path):

@@ -16,8 +16,6 @@ from otel_train.analysis.reading import parse
 from tests.support import records
 from tests.support.processes import cli, faults, report
 
-pytestmark = pytest.mark.untimed
-
 SLOW = records.plus(lambda step, rank: rank == 1 and {"reward judge": 0.3})
 REQUESTS = list(records.requests(SLOW, steps=6))
 TEXT = "".join(json.dumps(request) + "\n" for request in REQUESTS)

@@ -7,8 +7,6 @@ import pytest
 from tests.support import records
 from tests.support.processes import cli
 
-pytestmark = pytest.mark.untimed
-
 
 def write(path, *, parsing, line, torch, workers):
     stacks = (

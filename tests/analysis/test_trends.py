@@ -5,20 +5,15 @@ import random
 
 import pytest
 
-from tests.support.processes import cli, report
+from tests.support.processes import cli, kinds, report
 from tests.support.records import plus, usual, write
 
-pytestmark = pytest.mark.untimed
 MB = 10**6
 
 
 @pytest.fixture
 def result(tmp_path):
     return lambda *arguments, **options: report(write(tmp_path / "run.jsonl", *arguments, **options))
-
-
-def kinds(result):
-    return [finding["kind"] for finding in result["findings"]]
 
 
 def with_rollouts(step, rank):
@@ -68,16 +63,23 @@ def test_one_jump_is_no_drift(result):
     assert "drift" not in kinds(result(plus(lambda step, rank: {"forward": 0.3 * (step > 50)}), steps=100))
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_healthy_noisy_steps_have_no_trend(result, seed):
+def noisy(result, seed, noise):
     chance = random.Random(seed)
 
     def memory(step, rank):
         return {"rank": {"train.memory.host_bytes": int(900 * MB * chance.gauss(1, 0.08))}}
 
-    assert not {"drift", "leak"} & set(
-        kinds(result(usual, ranks=1, steps=2000, noise=0.3, seed=seed, attributes=memory))
-    )
+    return result(usual, ranks=1, steps=2000, noise=noise, seed=seed, attributes=memory)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_long_healthy_run_has_no_finding(result, seed):
+    assert noisy(result, seed, noise=0.1)["findings"] == []
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_steps_so_uneven_that_some_are_slow_still_have_no_trend(result, seed):
+    assert set(kinds(noisy(result, seed, noise=0.3))) <= {"slow_step"}
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,6 @@ import torch
 from otel_train.cli import doctor
 from tests.support.processes import cli
 
-pytestmark = pytest.mark.untimed
-
 
 def words(text):
     return " ".join(text.split())
@@ -29,7 +27,6 @@ def test_a_healthy_setup_sends_a_test_span_and_shows_no_secret(endpoint, monkeyp
 
 
 @pytest.mark.slow
-@pytest.mark.untimed
 def test_mistakes_are_explained(endpoint, monkeypatch, warnings):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", endpoint.over_grpc())
     monkeypatch.setenv("OTEL_TRAIN_TIMNG", "sync")

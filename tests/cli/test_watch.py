@@ -24,9 +24,14 @@ while not os.path.exists("stop"):
     with otel_train.step(), otel_train.span("reward", "judge\\x1b[31m"):
         fetch_verdict()
 """
+IN_THE_REWARD = r"rank 0 +step \d+: reward judge\?\[31m"
 
 
-@pytest.mark.untimed
+def without_styles(drawn):
+    return re.sub(r"\x1b\[[\d;?]*\w", "", drawn.decode(errors="replace"))
+
+
+@pytest.mark.real_clock
 def test_it_waits_follows_and_ends_with_the_verdict_with_and_without_a_terminal(tmp_path):
     ours, theirs = pty.openpty()
     variables = environment(TERM="xterm", COLUMNS=120, PYTHONUTF8=1)
@@ -40,17 +45,16 @@ def test_it_waits_follows_and_ends_with_the_verdict_with_and_without_a_terminal(
         os.close(theirs)
         until(lambda: "Waiting for a run" in plain.log.read_text())
         stack.enter_context(started([sys.executable, "-c", JOB], tmp_path))
-        while b"fetch_verdict" not in drawn:
+        while b"fetch_verdict" not in drawn or not re.search(IN_THE_REWARD, without_styles(drawn)):
             drawn += os.read(ours, 2**16)
         until(lambda: "slow_reward:" in plain.log.read_text())
         (tmp_path / "stop").touch()
         with contextlib.suppress(OSError):
             while piece := os.read(ours, 2**16):
                 drawn += piece
-        assert (terminal.wait(30), plain.wait(30)) == (0, 0)
-    screen, log = re.sub(r"\x1b\[[\d;?]*\w", "", drawn.decode()), plain.log.read_text()
-    assert re.search(r"steps, up to \d+ ms +[▁-█]{2}", screen)
-    assert re.search(r"rank 0 +step \d+: reward judge\?\[31m", screen)
+        assert (terminal.wait(), plain.wait()) == (0, 0)
+    screen, log = without_styles(drawn), plain.log.read_text()
+    assert re.search(r"steps, up to [\d.]+ m?s +[▁-█]{2}", screen)
     assert re.search(r"^step \d+", log, re.MULTILINE)
     assert (log.count("slow_reward:"), "\x1b" in log) == (1, False)
     for shown in (screen, log):

@@ -10,8 +10,6 @@ from tests.support import oracle, tiny
 from tests.support.devices import Simulated
 from tests.support.processes import report
 
-pytestmark = pytest.mark.untimed
-
 SEQUENCES = [[2, 5, 3, 9, 4, 7, 6, 8, 2, 1], [4, 3, 1], [7, 7, 2, 9, 5, 1]]
 MHA = {"num_key_value_heads": 4}
 MOE = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}

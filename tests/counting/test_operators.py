@@ -14,7 +14,8 @@ from otel_train import span, step
 from tests.support import oracle, tiny
 from tests.support.processes import cli, report
 
-pytestmark = pytest.mark.untimed
+pytestmark = pytest.mark.real_clock  # torch's profiler keeps the real time, and operators are matched to spans by it.
+
 SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 VISION = {**SMALL, "image_size": 32, "patch_size": 8}
 TEXT = {**SMALL, "vocab_size": 16, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 0}

@@ -38,7 +38,7 @@ def test_a_backend_with_events_is_timed_by_them_and_elapsed_time_never_blocks(on
     device = Simulated()
     forward = on(kind, device).one("forward")
     assert (forward["train.timing"], forward["train.device.type"], device.host_waits) == ("events", kind, 0)
-    assert forward.seconds >= 0.2
+    assert forward.seconds == pytest.approx(0.2, abs=0.001)
 
 
 def test_events_are_recorded_on_the_models_device_and_not_the_current_one(on):
@@ -58,7 +58,7 @@ def test_mps_has_unsafe_events_and_a_synchronize_with_no_argument(on, monkeypatc
     )
     rank = on("mps", mps, device, value=device.scalar(2.0, "mps"))
     assert (rank.one("forward")["train.timing"], rank.one("forward")["value"]) == ("sync", 2)
-    assert rank.one("forward").seconds >= 0.2
+    assert rank.one("forward").seconds == pytest.approx(0.2, abs=0.001)
     assert (rank["train.memory.allocated_bytes"], "train.memory.peak_bytes" in rank) == (5, False)
 
 

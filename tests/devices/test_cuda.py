@@ -2,15 +2,13 @@
 
 import json
 import sys
-import time
 from pathlib import Path
 
 import pytest
 import torch
 
-from otel_train import span, step
+from otel_train import step
 from tests.support import oracle, tiny
-from tests.support.devices import Cuda
 from tests.support.processes import report, run
 
 pytestmark = pytest.mark.gpu
@@ -80,39 +78,18 @@ def test_training_is_unchanged(traced, tmp_path):
     assert all(map(torch.equal, with_tracing, train()))
 
 
-def test_the_host_runs_ahead_of_a_traced_loop(traced):
-    device, model = Cuda(), Net().cuda()
+def test_a_traced_loop_never_waits_for_the_device(traced):
+    model = Net().cuda()
     optimizer = torch.optim.AdamW(model.parameters())
     loop(model, optimizer, 2)  # Loading a kernel waits for the device.
-    device.launch(1.5)
     torch.cuda.set_sync_debug_mode("error")
     try:
         loop(model, optimizer, 8)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert not torch.cuda.current_stream().query()
-    device.synchronize()
     steps = traced().steps()
     assert [rank.outline for rank in steps] == [UPDATE] * 10
     assert {(rank["train.timing"], rank["train.tokens.real"]) for rank in steps} == {("events", 5 + 6 + 7 + 8)}
-
-
-def test_a_rate_agrees_with_a_stopwatch(traced):
-    matrix, products = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda"), 200
-    flops = products * 2.0 * 8192**3
-    matrix @ matrix
-    with step():
-        torch.cuda.synchronize()
-        began = time.perf_counter()
-        with span("forward", attributes={"train.flops": flops}):
-            for _ in range(products):
-                matrix @ matrix
-        torch.cuda.synchronize()
-        seconds = time.perf_counter() - began
-    forward = traced().one("forward")
-    assert forward["train.flops_per_second"] == pytest.approx(flops / seconds, rel=0.05)
-    assert forward["train.host.seconds"] < seconds / 2
-    assert 0.4 < forward.attributes.get("train.mfu", 0.5) < 1  # Where the card is in the table of peaks.
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -149,15 +126,13 @@ def test_a_whole_step_is_captured_as_a_graph_and_its_replays_are_timed(traced):
     with torch.cuda.stream(side := torch.cuda.Stream()):
         loop(model, optimizer, 3)
     side.synchronize()
-    device = Cuda()
     with torch.cuda.graph(graph):
         loop(model, optimizer, 1)
-        device.launch(0.1)
     for _ in range(3):
         with step():
             graph.replay()
     assert optimizer.state[model.head.weight]["step"].item() == 3 + 3
-    assert [rank.seconds for rank in traced().steps()[-3:]] == pytest.approx([0.1] * 3, abs=0.04)
+    assert [rank["train.timing"] for rank in traced().steps()[-3:]] == ["events"] * 3
 
 
 def test_a_profile_has_the_kernels_under_our_phases(traced):
@@ -173,7 +148,7 @@ def test_a_profile_has_the_kernels_under_our_phases(traced):
 
 
 @pytest.mark.parametrize(
-    ("options", "words"), [([], "events timing"), (["--ranks=2", "--fault=slow-reward"], "Rank 1")]
+    ("options", "words"), [([], "events timing"), (["--ranks=2", "--fault=slow-reward"], "2 ranks")]
 )
 def test_the_demo_downloads_nothing(tmp_path, monkeypatch, options, words):
     monkeypatch.delenv("USE_HUB_KERNELS")

@@ -1,34 +1,31 @@
-"""Device timing, on the simulated NPU and, where there is one, on a CUDA device."""
+"""Device timing, on the simulated NPU. `make accuracy` runs the tests that take a `device` in real time, CUDA's too."""
 
 import threading
-import time
 
 import pytest
 import torch
 
 import otel_train
 from otel_train import span, step
+from otel_train.clock import clock
 from tests.support.devices import Cuda, Simulated
 from tests.support.processes import faults, python, report
 
 
-@pytest.fixture(params=["npu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, monkeypatch):
-    made = Cuda() if request.param == "cuda" else Simulated()
-    if request.param == "npu":
-        monkeypatch.setattr(torch, "npu", made, raising=False)
-    made.kind = request.param
-    return made
+@pytest.fixture
+def device(npu):
+    return npu
 
 
 @pytest.fixture
-def npu(monkeypatch):
-    monkeypatch.setattr(torch, "npu", made := Simulated(), raising=False)
-    return made
+def error():
+    """By how many seconds a time may be off."""
+    return 0.001
 
 
 def two_phases(device, steps=1):
-    began = time.perf_counter()
+    """Return the seconds that it took the host."""
+    began = clock.seconds()
     for _ in range(steps):
         with step():
             with span("forward"):
@@ -37,32 +34,32 @@ def two_phases(device, steps=1):
                 device.launch(0.1)
             with span("log"):
                 pass
-    return time.perf_counter() - began
+    return clock.seconds() - began
 
 
 @pytest.mark.parametrize("timing", ["events", "sync"])
-def test_work_queued_in_one_span_is_never_charged_to_the_next(traced, device, timing):
+def test_work_queued_in_one_span_is_never_charged_to_the_next(traced, device, error, timing):
     traced.start(device=device.kind, timing=timing)
     device.launch(0.2)
     two_phases(device, steps=2)
     for rank in traced().steps():
         forward, backward, log = rank.children
-        assert [s.seconds for s in rank.children] == pytest.approx([0.3, 0.1, 0], abs=0.06)
+        assert [s.seconds for s in rank.children] == pytest.approx([0.3, 0.1, 0], abs=error)
         assert rank.start <= forward.start <= forward.end <= backward.start <= log.end <= rank.end
         assert (forward["train.timing"], forward["train.device.type"]) == (timing, device.kind)
-        assert forward["train.host.seconds"] < 0.1
+        assert forward["train.host.seconds"] < error
 
 
-def test_events_never_make_the_host_wait(traced, device):
+def test_events_never_make_the_host_wait(traced, device, error):
     traced.start(device=device.kind)
     two_phases(device)
-    assert two_phases(device, steps=3) < 0.6  # Of the 1.2 s that it has queued.
+    assert two_phases(device, steps=3) < error  # Of the 1.2 s that it has queued.
     assert len(traced().steps()) == 4
     assert not device.host_waits
     assert device.threads in (None, {threading.get_ident()})
 
 
-def test_waiting_for_the_device_is_not_booked_as_tracings_cost(traced, device):
+def test_waiting_for_the_device_is_not_booked_as_tracings_cost(traced, device, error):
     traced.start(device=device.kind, timing="sync")
     weight = torch.ones(1, requires_grad=True)
     for _ in range(3):
@@ -70,35 +67,37 @@ def test_waiting_for_the_device_is_not_booked_as_tracings_cost(traced, device):
             device.launch(0.3)
             weight.sum().backward()  # Its hook waits for the device.
         otel_train.flush()
-    assert 0 < traced().steps()[-1]["train.overhead.seconds"] < 0.15
+    assert 0 < traced().steps()[-1]["train.overhead.seconds"] < error
 
 
-def test_host_timing_sees_only_the_launch(traced, device):
+def test_host_timing_sees_only_the_launch(traced, device, error):
     traced.start(device=device.kind, timing="host")
     two_phases(device)
     forward = traced().one("forward")
-    assert forward.seconds < 0.1
+    assert forward.seconds < error
     assert (forward["train.timing"], "train.host.seconds" in forward) == ("host", False)
     assert any("host's clock" in note for note in report(traced.folder)["notes"])
 
 
-def test_a_tensors_value_arrives_late_with_no_stall(traced, device):
+def test_a_tensors_value_arrives_late_with_no_stall(traced, device, error):
     traced.start(device=device.kind)
     with step(), span("forward") as current:
         device.launch(0.6)
-        began = time.perf_counter()
+        began = clock.seconds()
         current.set_attribute("loss", device.scalar(2.5))
-        assert time.perf_counter() - began < 0.3
+        assert clock.seconds() - began < error
     assert traced().one("forward")["loss"] == 2.5
     assert not device.host_waits
 
 
-def test_other_threads_use_the_hosts_clock_and_leave_the_device_alone(traced, device):
+@pytest.mark.parametrize("kind", ["npu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_other_threads_use_the_hosts_clock_and_leave_the_device_alone(traced, npu, kind):
     def reward():
         with span("reward") as current:
             current.set_attribute("score", score)
 
-    traced.start(device=device.kind)
+    device = Cuda() if kind == "cuda" else npu
+    traced.start(device=kind)
     score = device.scalar(1.5)
     with step():
         (thread := threading.Thread(target=reward)).start()
@@ -108,14 +107,14 @@ def test_other_threads_use_the_hosts_clock_and_leave_the_device_alone(traced, de
     assert device.threads in (None, {threading.get_ident()})
 
 
-def test_device_times_land_on_the_wall_clock(traced, device):
+def test_device_times_land_on_the_wall_clock(traced, device, error):
     traced.start(device=device.kind)
     with step():
-        began = time.time()
+        began = clock.wall_nanoseconds() / 1e9
         device.launch(0.3)
         with span("forward"):
             device.launch(0.1)
-    assert traced().one("forward").start / 1e9 - began == pytest.approx(0.3, abs=0.08)
+    assert traced().one("forward").start / 1e9 - began == pytest.approx(0.3, abs=error)
 
 
 def test_a_device_clock_that_drifts_is_kept_on_the_wall_clock(traced, monkeypatch):
@@ -123,9 +122,9 @@ def test_a_device_clock_that_drifts_is_kept_on_the_wall_clock(traced, monkeypatc
     traced.start(device="npu")
     for _ in range(40):
         with step():
-            last = time.time()
-            time.sleep(0.02)
-    assert traced().steps()[-1].start / 1e9 == pytest.approx(last, abs=0.1)  # Uncorrected, it is 0.4 s early.
+            last = clock.wall_nanoseconds() / 1e9
+            clock.sleep(0.02)
+    assert traced().steps()[-1].start / 1e9 == pytest.approx(last, abs=0.02)  # Uncorrected, it is 0.4 s early.
 
 
 def test_an_npus_events_are_read_at_one_point_in_a_step(traced, npu):
@@ -135,7 +134,7 @@ def test_an_npus_events_are_read_at_one_point_in_a_step(traced, npu):
             for _ in range(10):
                 with span("forward"):
                     npu.launch(0.001)
-                    time.sleep(0.005)
+                    clock.sleep(0.005)
     assert [rank["train.timing"] for rank in traced().steps()] == ["events"] * 4
     assert len(npu.drains) <= 4
 
@@ -169,14 +168,14 @@ def test_only_the_compute_stream_is_timed(traced, npu, timing):
         with span("on_the_side"):
             pass
         npu.stream = npu.compute
-    assert traced().one("forward").seconds < 0.2
+    assert traced().one("forward").seconds < 0.001
 
 
 def test_a_device_that_fails_costs_one_warning_and_leaves_host_times(traced, npu, warnings):
     traced.start(device="npu")
     npu.Event.query = lambda event: 1 / 0
     two_phases(npu, steps=2)
-    assert otel_train.flush(5)
+    assert otel_train.flush()
     assert [rank["train.timing"] for rank in traced().steps()] == ["host", "host"]
     assert len(warnings()) == 1
 
@@ -214,15 +213,17 @@ def test_an_error_of_the_programs_own_kernel_is_not_called_ours_and_its_crash_is
 
 
 REGISTERED = """
-import os, time, torch, otel_train
+import os, torch, otel_train
+from tests.jobs import sleep
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend as register
 from tests.support.devices import Simulated
 register("npu", npu := Simulated())
 for seconds in (0.2, 60):
     with otel_train.step(), otel_train.span("forward"):
         npu.launch(seconds)
-    time.sleep(0.4)
-time.sleep(1.6)
+    sleep(0.4)
+for _ in range(4):
+    sleep(0.5)
 os.kill(os.getpid(), 9)
 """
 

@@ -6,7 +6,7 @@ import pytest
 from tests.support import spans
 from tests.support.processes import report, run
 
-pytestmark = [pytest.mark.slow, pytest.mark.untimed]
+pytestmark = pytest.mark.slow
 
 JOB = [sys.executable, "-m", "tests.jobs.compiled"]
 

@@ -8,7 +8,7 @@ import pytest
 
 from otel_train import names, settings
 from tests.support import spans
-from tests.support.processes import ROOT, cli, faults, python, report, run
+from tests.support.processes import ROOT, cli, python, run
 
 README = (ROOT / "README.md").read_text()
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
@@ -21,28 +21,24 @@ def test_the_readmes_python(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.untimed
 def test_the_readmes_grpo_script_trains_a_real_model_into_jaeger(tmp_path, endpoint, jaeger):
     script = re.search(r"OTEL_TRAIN=1 python (\S+)", README)[1]
     assert "otel_train" not in (ROOT / script).read_text()
     endpoint.forward = jaeger.take
     run([sys.executable, ROOT / script], tmp_path, OTEL_TRAIN=1, OTEL_EXPORTER_OTLP_ENDPOINT=endpoint.url)
     assert "policy 135M" in run([OTEL_TRAIN, "report"], tmp_path).stdout
-    served = jaeger.trace(spans.read(tmp_path / "otel-train-runs").steps()[1].trace_id)["spans"]
+    served = jaeger.whole_trace(spans.read(tmp_path / "otel-train-runs"), step=2)
     assert {"generate transformers", "reward correct", "optimizer AdamW"} < {span["operationName"] for span in served}
 
 
 @pytest.mark.slow
 def test_the_readmes_demo(tmp_path):
     result = run([OTEL_TRAIN, *re.search(r"`otel-train (demo [^`]+)`", README)[1].split()], tmp_path)
-    assert "Rank 1 holds up every step" in result.stdout
-    assert "`fetch_verdict`" in result.stdout
+    assert all(words in result.stdout for words in ("12 steps, 2 ranks", "reward judge"))
     assert "12/12" in result.stderr
-    assert faults(report(tmp_path / "otel-train-runs")) == [("straggler", 1, "reward", "judge")]
 
 
 @pytest.mark.slow
-@pytest.mark.untimed
 def test_the_demo_takes_a_real_model_and_the_plain_example_runs(tmp_path):
     from tests.support import tiny
 

@@ -8,16 +8,15 @@ import pytest
 from tests.support import spans
 from tests.support.processes import cli, faults, python, report, run
 
-pytestmark = pytest.mark.untimed
-
 LOOP = """
 import os, resource, signal, sys, time, otel_train
+from tests.jobs import sleep
 otel_train.instrument()
 
 def train(steps, seconds=0):
     for _ in range(steps):
         with otel_train.step(), otel_train.span("forward"):
-            time.sleep(seconds)
+            sleep(seconds)
 """
 
 
@@ -34,10 +33,9 @@ def train(steps, seconds=0):
 )
 def test_a_failing_exit_status_is_a_crash(tmp_path, ending, status):
     assert python(f"{LOOP}train(30)\n{ending}", tmp_path, check=False).returncode == status
-    crashes = [f for f in report(tmp_path / "otel-train-runs")["findings"] if f["kind"] == "crash"]
-    assert [(f["rank"], f["step"], f"status {status}" in f["summary"]) for f in crashes] == [(0, 30, True)] * bool(
-        status
-    )
+    findings = report(tmp_path / "otel-train-runs")["findings"]
+    said = [(f["kind"], f["rank"], f["step"], f"status {status}" in f["summary"]) for f in findings]
+    assert said == [("crash", 0, 30, True)] * bool(status)
 
 
 def test_the_rank_that_exits_is_named_when_the_others_finish(tmp_path):
@@ -56,7 +54,7 @@ def trial(steps):
     train(steps)
     if steps == 9:
         open("trained", "w").close()
-        time.sleep(60)
+        time.sleep(3600)
 
 if __name__ == "__main__":
     with multiprocessing.get_context("{method}").Pool(1) as pool:
@@ -69,7 +67,7 @@ if __name__ == "__main__":
     run([sys.executable, "sweep.py"], tmp_path, OTEL_TRAIN_DIR="clean")
     run([sys.executable, "sweep.py", "kill"], tmp_path, OTEL_TRAIN_DIR="killed")
     clean = report(tmp_path / "clean")
-    assert (clean["steps"], faults(clean)) == (7, [])
+    assert (clean["steps"], clean["findings"]) == (7, [])
     assert faults(report(tmp_path / "killed")) == [("crash", 0, None, None)]
 
 
@@ -85,9 +83,10 @@ def test_compare_says_which_run_crashed_and_its_gate_fails_for_the_second(tmp_pa
     assert "crashed" not in cli("compare", good, good, "--fail-above", "0%")
 
 
-def test_two_launches_with_one_run_id_are_not_pooled(tmp_path):
+def test_two_launches_with_one_run_id_are_not_pooled(tmp_path, clock):
     for code in ("train(20); sys.exit(1)", "train(6, 0.1)"):
         python(LOOP + code, tmp_path, check=False, OTEL_TRAIN_RUN_ID="same")
+        clock.advance(60)
     (tmp_path / "collector.jsonl").write_text("".join(spans.lines(tmp_path / "otel-train-runs")))
     for source in ("otel-train-runs", "collector.jsonl"):
         result = report(tmp_path / source)
@@ -104,7 +103,7 @@ def count_in(notes, words):
 
 @pytest.mark.parametrize("limit", [0, 8192])
 def test_a_disk_that_is_full_from_the_start(tmp_path, limit):
-    code = f"{LOOP}import gc; gc.disable(); resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, -1))\n"
+    code = f"{LOOP}resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, -1))\n"
     python(f"{code}train(1); otel_train.flush(); train(99)", tmp_path, warnings=1, PYTHONDONTWRITEBYTECODE=1)
     lost = count_in(report(tmp_path / "otel-train-runs")["notes"], "could not be written")
     assert lost > 250
@@ -112,7 +111,7 @@ def test_a_disk_that_is_full_from_the_start(tmp_path, limit):
 
 
 def test_what_a_kill_leaves_unwritten_or_unsent_is_counted(tmp_path, endpoint):
-    code = f"{LOOP}train(5); otel_train.flush(); train(10); time.sleep(2.5); train(20); os.kill(os.getpid(), 15)"
+    code = f"{LOOP}train(5); otel_train.flush(); train(10); sleep(2.5); train(20); os.kill(os.getpid(), 15)"
     python(code, tmp_path, check=False, OTEL_EXPORTER_OTLP_ENDPOINT=endpoint.url)
     notes, recorded = report(tmp_path / "otel-train-runs")["notes"], spans.read(tmp_path)
     assert count_in(notes, "did not reach") >= len(recorded) - len(endpoint.spans) >= 30

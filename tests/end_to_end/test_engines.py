@@ -1,53 +1,35 @@
 """The real vLLM and DeepSpeed, in the environment that `make test-all` builds for them."""
 
 import json
-import os
 import urllib.request
 
 import pytest
 
 from tests.support import oracle, servers, spans, tiny
-from tests.support.processes import ROOT, cli, faults, free_port, launcher, missing, report, run, started, until
+from tests.support.launchers import ENGINES_ON_CPU, by_deepspeed, engine, launcher
+from tests.support.processes import cli, faults, free_port, report, run, started, until
 
 pytestmark = pytest.mark.slow
 
-PROGRAMS = ROOT / ".venv-engines/bin"
 SHAPE = {"hidden_size": 128}  # vLLM needs heads of 32 or more.
-ON_CPU = {
-    "VLLM_TARGET_DEVICE": "cpu",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_CPU_KVCACHE_SPACE": 1,
-    "VLLM_HOST_IP": "127.0.0.1",
-    "MASTER_ADDR": "127.0.0.1",
-    "VLLM_NO_USAGE_STATS": 1,
-    "TORCH_COMPILE_DISABLE": 1,
-    "DS_ACCELERATOR": "cpu",
-    "PATH": f"{PROGRAMS}{os.pathsep}{os.environ['PATH']}",
-}
 UPDATE = ["forward", "backward", "clip", "optimizer AdamW"]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def installed():
-    if not (PROGRAMS / "vllm").exists():
-        missing("vLLM and DeepSpeed are not installed: run `make test-all`")
 
 
 def job(folder, name, **variables):
     tiny.saved(folder / "model", **SHAPE)
     run(
-        [PROGRAMS / "python", "-m", "tests.jobs.with_vllm", name],
+        [engine("python"), "-m", "tests.jobs.with_vllm", name],
         folder,
         OTEL_TRAIN=1,
         MASTER_PORT=free_port(),
-        **ON_CPU,
+        **ENGINES_ON_CPU,
         **variables,
     )
     (only,) = (folder / "otel-train-runs").iterdir()
     return spans.read(only)
 
 
-@pytest.mark.untimed
+@pytest.mark.real_clock  # vLLM's own timestamps must lie within our span.
 def test_vllm_alone(tmp_path):
     found = job(tmp_path, "alone")
     assert [(span.name, span.parent_id) for span in found] == [
@@ -81,7 +63,6 @@ def check_grpo(folder, steps):
     assert steps[1].one("weight_sync")["train.weight_sync.bytes"] == 4 * tiny.model(**SHAPE).num_parameters()
 
 
-@pytest.mark.untimed
 def test_trl_with_vllm_colocated(tmp_path):
     steps = job(tmp_path, "colocated", OTEL_TRAIN_PEAK_TFLOPS=1).steps()
     check_grpo(tmp_path, steps)
@@ -94,7 +75,7 @@ def server(tmp_path_factory):
     tiny.saved(folder / "model", **SHAPE)
     with servers.Endpoint() as endpoint:
         command = [
-            PROGRAMS / "vllm",
+            engine("vllm"),
             "serve",
             "model",
             "--host=127.0.0.1",
@@ -110,9 +91,9 @@ def server(tmp_path_factory):
             "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf",
             "OTEL_BSP_SCHEDULE_DELAY": 200,
         }
-        with started(command, folder, **ON_CPU, **settings) as process:
+        with started(command, folder, TEST_CLOCK="real", **ENGINES_ON_CPU, **settings) as process:
             url = f"http://127.0.0.1:{port}"
-            until(lambda: process.poll() is not None or urllib.request.urlopen(f"{url}/health", timeout=5), 300)
+            until(lambda: process.poll() is not None or urllib.request.urlopen(f"{url}/health"))
             assert process.poll() is None, process.log.read_text()[-4000:]
             yield url, endpoint, folder / "otel-train-runs"
 
@@ -123,7 +104,6 @@ def requests_under(endpoint, span):
     ]
 
 
-@pytest.mark.untimed
 def test_a_servers_own_spans_appear_under_our_generate(tmp_path, server):
     url, endpoint, its_runs = server
     found = job(tmp_path, "served", SERVER=url, OTEL_TRAIN_PEAK_TFLOPS=1)
@@ -141,14 +121,12 @@ def test_a_servers_own_spans_appear_under_our_generate(tmp_path, server):
     assert generated(spans.read(its_runs).named("generate vllm")[:-1]) == generated(in_steps)
 
 
-@pytest.mark.untimed
 def test_async_grpos_child_process_is_linked_to_the_run(tmp_path, server):
     url, endpoint, _ = server
     found = job(tmp_path, "asynchronous", SERVER=url)
     steps, worker = found.steps(), found.one("rollout_worker")
     assert len(steps) == 3
     assert steps[1].outline == ["data", *UPDATE, "weight_sync", "log"]
-    assert max(sum(child.seconds for child in step.children) / step.seconds for step in steps) >= 0.95
     generate, reward = found.named("generate vllm")[0], found.named("reward unhurried")[0]
     tools = found.named("tool add")[0], found.named("tool fetch")[0]
     assert [tool.failed for tool in tools] == [False, True]
@@ -168,13 +146,7 @@ def work(step):
 
 @pytest.mark.parametrize("stage", [2, 3])
 def test_deepspeed_alone_under_its_own_launcher(tmp_path, stage):
-    command = [
-        PROGRAMS / "deepspeed",
-        "--num_accelerators=2",
-        "--master_addr=127.0.0.1",
-        f"--master_port={free_port()}",
-    ]
-    run([*command, "--module", "tests.jobs.with_deepspeed", "alone", stage], tmp_path, OTEL_TRAIN=1, **ON_CPU)
+    by_deepspeed(tmp_path, stage)
     roots = spans.read(tmp_path / "otel-train-runs").named("step")
     assert [sorted(root.outline) for root in roots] == [["rank 0", "rank 1"]] * 5
     step = roots[2].one("rank 0")
@@ -183,20 +155,18 @@ def test_deepspeed_alone_under_its_own_launcher(tmp_path, stage):
     assert faults(report(tmp_path / "otel-train-runs")) == [("straggler", 1, "forward", None)]
 
 
-@pytest.mark.untimed
 def test_deepspeed_under_a_trainer(tmp_path):
-    command = [*launcher(2, python=PROGRAMS / "python"), "-m", "tests.jobs.with_deepspeed", "trainer", 2]
-    run(command, tmp_path, OTEL_TRAIN=1, **ON_CPU)
+    command = [*launcher(2, python=engine("python")), "-m", "tests.jobs.with_deepspeed", "trainer", 2]
+    run(command, tmp_path, OTEL_TRAIN=1, **ENGINES_ON_CPU)
     steps = spans.read(tmp_path / "otel-train-runs").steps(rank=1)
     assert [step["train.step"] for step in steps] == [1, 2, 3, 4, 5]
     assert work(steps[2]) == ["data", *["forward", "backward"] * 2, "optimizer AdamW", "clip"]
     assert "optimizer AdamW" not in steps[2].one("optimizer AdamW").outline
 
 
-@pytest.mark.untimed
 def test_deepspeeds_pipeline_engine_has_steps_and_stages(tmp_path):
-    command = [*launcher(2, python=PROGRAMS / "python"), "-m", "tests.jobs.with_deepspeed", "pipeline", 0]
-    run(command, tmp_path, OTEL_TRAIN=1, **ON_CPU)
+    command = [*launcher(2, python=engine("python")), "-m", "tests.jobs.with_deepspeed", "pipeline", 0]
+    run(command, tmp_path, OTEL_TRAIN=1, **ENGINES_ON_CPU)
     steps = spans.read(tmp_path / "otel-train-runs").steps(rank=1)
     assert [(step["train.step"], step.resource["train.pipeline.stage"]) for step in steps] == [
         (n, 1) for n in (1, 2, 3, 4)

@@ -5,17 +5,16 @@ import json
 import pytest
 
 from tests.support import spans
-from tests.support.processes import PATH, ROOT, faults, launcher, missing, report, run, stacks_python
+from tests.support.launchers import on_older_trl, stacks_python
+from tests.support.processes import faults, report, run
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("version", ["0.17", "0.24"])
 def test_older_trl_has_its_spans_and_no_false_straggler(tmp_path, version):
-    if not (overlay := ROOT / f".venv-trl-{version}").exists():
-        missing("older TRL is not installed: run `make test-all`")
-    run([*launcher(2), "-m", "tests.jobs.old_trl"], tmp_path, PYTHONPATH=f"{PATH}:{overlay}")
-    local, served = (tmp_path / "otel-train-runs" / name for name in ("local", "served"))
+    on_older_trl(tmp_path, version)
+    local, served = (tmp_path / "otel-train-runs" / f"{name}-{version}" for name in ("local", "served"))
     step = spans.read(local).steps()[2]
     assert step.resource["train.library.trl"].startswith(version)
     wanted = {"generate transformers", "logprobs reference", "reward brevity", "reward judge", "forward", "backward"}
@@ -26,7 +25,7 @@ def test_older_trl_has_its_spans_and_no_false_straggler(tmp_path, version):
     assert faults(report(served)) == []
 
 
-@pytest.mark.untimed
+@pytest.mark.real_clock  # Operators are counted.
 def test_diffusers_and_sentence_transformers_have_right_figures(tmp_path):
     run([stacks_python(), "-m", "tests.stacks.other_models"], tmp_path, HF_HUB_OFFLINE=1)
     for name in ("unet", "sentences"):
@@ -50,7 +49,6 @@ otel_train.flush()
 """
 
 
-@pytest.mark.untimed
 def test_load_ext_switches_tracing_on_in_ipython(tmp_path):
     (tmp_path / "cells.ipy").write_text(NOTEBOOK)
     run([stacks_python(), "-m", "IPython", "cells.ipy"], tmp_path, IPYTHONDIR=tmp_path)

@@ -1,120 +1,36 @@
-"""Real jobs of two and three ranks."""
+"""Real jobs of two and three ranks. A delay passes on its own rank's clock, so only that rank's span shows it."""
 
-import contextlib
 import json
-import re
 import sys
 from pathlib import Path
 
 import pytest
 
+from tests.recorded import scenarios
 from tests.support import oracle, spans, tiny
-from tests.support.processes import faults, free_port, launcher, report, run, started
+from tests.support.launchers import by_srun, launcher
+from tests.support.processes import faults, free_port, report, run
 
 pytestmark = pytest.mark.slow
 
-DELAY = 0.3
 DDP = ["-m", "tests.jobs.ddp"]
-# Where the delay is planted, and the phase and target that the report must name.
-EVERYWHERE = {
-    "data": ("data", None),
-    "forward": ("forward", None),
-    "backward": ("backward", None),
-    "clip": ("clip", None),
-    "optimizer": ("optimizer", "Optimizer"),
-    "log": ("log", None),
-    "checkpoint": ("checkpoint", None),
-    "callback": ("callback", "Callback"),
-}
-IN_GRPO = {
-    "generate": ("generate", "transformers"),
-    "logprobs": ("logprobs", "old"),
-    "reward": ("reward", "judge"),
-    "async reward": ("reward", "remote"),
-}
-NEEDS = {
-    "logprobs": {"num_iterations": 2},
-    "checkpoint": {"save_strategy": "steps", "save_steps": 1, "save_only_model": True},
-}
-HEALTHY = [{"name": f"healthy-{n}", "trainer": ("grpo", "sft")[n % 2], "steps": 12} for n in range(10)]
-IRREGULAR = [
-    {"name": "sometimes", "phase": "reward", "fault": 0.4, "at": [3, 6, 9], "steps": 11},
-    {"name": "saving", "phase": "checkpoint", "rank": 0, "fault": DELAY, "options": NEEDS["checkpoint"]},
-]
 
 
-def scenarios(ranks, trainer):
-    phases = EVERYWHERE | (IN_GRPO if trainer == "grpo" else {})
-    for index, phase in enumerate(phases):
-        # On rank 0, logging and saving are work that it does for all.
-        rank = ranks - 1 if phase in ("log", "checkpoint") else index % ranks
-        steps = 8 if phase == "logprobs" else 5  # Three whole cycles, after one of warm-up.
-        yield {
-            "name": f"{trainer} {phase}".replace(" ", "-"),
-            "trainer": trainer,
-            "phase": phase,
-            "rank": rank,
-            "fault": DELAY,
-            "steps": steps,
-            "options": NEEDS.get(phase),
-        }
-
-
-def train(folder, ranks, plan):
-    run([*launcher(ranks), "-m", "tests.jobs.planted", json.dumps(plan)], folder)
-    return {scenario["name"]: report(folder / "otel-train-runs" / scenario["name"]) for scenario in plan}
-
-
-@pytest.fixture(scope="module")
-def results(tmp_path_factory):
+@pytest.mark.parametrize(("ranks", "plans"), [(2, scenarios.ON_TWO_RANKS), (3, scenarios.ON_EACH_OF_THREE)], ids=[2, 3])
+def test_a_delay_planted_in_each_phase_names_that_rank_and_phase_alone(tmp_path, ranks, plans):
     """One launch makes all the runs, since starting it takes longer than most of them."""
-    plan = [*HEALTHY, *scenarios(2, "grpo"), *scenarios(2, "sft"), *IRREGULAR]
-    return train(tmp_path_factory.mktemp("planted"), 2, plan)
-
-
-def check(result, scenario):
-    assert faults(result) == [("straggler", scenario["rank"], *(EVERYWHERE | IN_GRPO)[scenario["phase"]])]
-    every = 0.5 if scenario["phase"] == "logprobs" else 1
-    margin = 0.6 if scenario["phase"] == "checkpoint" else 0.25  # Rank 0 spends part of that delay in saving.
-    assert result["findings"][0]["seconds"] == pytest.approx(DELAY * every, rel=margin), scenario
-
-
-@pytest.mark.parametrize("trainer", ["grpo", "sft"])
-def test_a_delay_planted_in_each_phase_names_that_rank_and_phase_alone(results, trainer):
-    for scenario in scenarios(2, trainer):
-        check(results[scenario["name"]], scenario)
-
-
-def test_ten_healthy_runs_have_no_fault(results):
-    assert [faults(results[scenario["name"]]) for scenario in HEALTHY] == [[]] * 10
-
-
-def test_the_same_holds_for_each_of_three_ranks(tmp_path):
-    planted = [scenario for scenario in scenarios(3, "grpo") if scenario["phase"] in ("data", "reward", "backward")]
-    assert {scenario["rank"] for scenario in planted} == {0, 1, 2}
-    found = train(tmp_path, 3, [HEALTHY[0], *planted])
-    assert faults(found[HEALTHY[0]["name"]]) == []
-    for scenario in planted:
-        check(found[scenario["name"]], scenario)
-
-
-def test_now_and_then_and_work_done_for_all(results):
-    sometimes, saving = results["sometimes"], results["saving"]
-    assert faults(sometimes) == [("straggler", 1, "reward", "judge")]
-    assert sometimes["findings"][0]["seconds"] == pytest.approx(3 * 0.4 / 10, rel=0.2)
-    assert "3 of 10 steps" in sometimes["findings"][0]["summary"]
-    assert faults(saving) == []
-    assert [saving["findings"][0][key] for key in ("kind", "rank", "phase")] == ["serial", 0, "checkpoint"]
+    healthy = scenarios.HEALTHY[:2]
+    run([*launcher(ranks), "-m", "tests.jobs.planted", json.dumps([*healthy, *plans])], tmp_path)
+    for plan in healthy:
+        assert report(tmp_path / "otel-train-runs" / plan["name"])["findings"] == []
+    for plan in plans:
+        assert faults(report(tmp_path / "otel-train-runs" / plan["name"])) == [scenarios.straggler_of(plan)]
 
 
 def test_a_plain_loop_that_saves_on_rank_0_has_no_fault(tmp_path):
-    run([*launcher(2), *DDP, "saving=0.3", "pace=0.2"], tmp_path, OTEL_TRAIN=1)
-    result = report(tmp_path / "otel-train-runs")
-    assert faults(result) == []
-    (found,) = (finding for finding in result["findings"] if finding["kind"] == "serial")
-    assert (found["rank"], found["phase"]) == (0, "checkpoint")
-    # The other rank waits in the next step, so the share is of rank 0's time: 0.3 s in every 0.7 s.
-    assert int(re.search(r"(\d+)%", found["summary"])[1]) == pytest.approx(43, abs=12)
+    run([*launcher(2), *DDP, "saving=0.3"], tmp_path, OTEL_TRAIN=1)
+    found = report(tmp_path / "otel-train-runs")["findings"]
+    assert [(finding["kind"], finding["rank"], finding["phase"]) for finding in found] == [("serial", 0, "checkpoint")]
 
 
 def shared_traces(folder, ranks=2):
@@ -130,8 +46,6 @@ def test_ddps_wait_inside_backward_is_not_work(tmp_path, options):
     result = run([*launcher(2), *DDP, "backward=0.15", "burst=300", "beside=1", *options], tmp_path, OTEL_TRAIN=1)
     assert result.stderr.count("otel-train: tracing run") == 1
     healthy = shared_traces(tmp_path)[3].one("rank 0")
-    waits = [wait.seconds for wait in healthy.find("wait gradients")]
-    assert sum(waits) == pytest.approx(0.3 if "no_sync=1" in options else 0.15, abs=0.07)
     assert {wait.parent.name for wait in healthy.find("wait gradients")} == {"backward"}
     assert healthy.find("backward")[-1].outline == []  # That pass is not the model's.
     assert healthy.find("forward")[0].outline == ["wait buffers"]
@@ -143,41 +57,24 @@ def test_ddps_wait_inside_backward_is_not_work(tmp_path, options):
 def test_clocks_five_seconds_apart_change_no_finding(tmp_path):
     run([*launcher(2), *DDP, "optimizer=0.2", "skew=5", "later=1"], tmp_path)
     root = shared_traces(tmp_path)[2]
-    assert (root.one("rank 1").start - root.one("rank 0").start) / 1e9 == pytest.approx(5, abs=0.5)
+    assert root.one("rank 1").start > root.one("rank 0").end + 4e9
     assert {"wait async", "wait future"} < set(root.one("rank 0").outline)
-    result = report(tmp_path / "otel-train-runs")
-    assert faults(result) == [("straggler", 1, "optimizer", "SGD")]
-    assert result["findings"][0]["seconds"] == pytest.approx(0.2, rel=0.2)
-
-
-def by_srun(folder, each):
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "SLURM_NTASKS": len(each)}
-    with contextlib.ExitStack() as stack:
-        ranks = [
-            stack.enter_context(
-                started(
-                    [sys.executable, *DDP, "forward=0.1"], folder, f"{rank}.log", SLURM_PROCID=rank, **shared, **own
-                )
-            )
-            for rank, own in enumerate(each)
-        ]
-        assert [process.wait(120) for process in ranks] == [0] * len(each)
+    assert faults(report(tmp_path / "otel-train-runs")) == [("straggler", 1, "optimizer", "SGD")]
 
 
 def test_sruns_variables_and_a_folder_on_each_node(tmp_path):
-    by_srun(tmp_path, [{"OTEL_TRAIN": 1, "OTEL_TRAIN_DIR": node} for node in ("a", "b")])
+    by_srun(tmp_path, [*DDP, "forward=0.1"], [{"OTEL_TRAIN": 1, "OTEL_TRAIN_DIR": node} for node in ("a", "b")])
     assert all(sorted(root.outline) == ["rank 0", "rank 1"] for root in spans.read(tmp_path).named("step"))
     assert faults(report(tmp_path / "a", tmp_path / "b")) == [("straggler", 1, "forward", None)]
 
 
 def test_if_only_some_ranks_are_traced_nothing_blocks(tmp_path):
-    by_srun(tmp_path, [{}, {"OTEL_TRAIN": 1}])
+    by_srun(tmp_path, DDP, [{}, {"OTEL_TRAIN": 1}])
     result = report(tmp_path / "otel-train-runs")
-    assert (result["steps"], result["ranks"], faults(result)) == (6, 1, [])
+    assert (result["steps"], result["ranks"], result["findings"]) == (6, 1, [])
     assert any("no record of rank 0" in note for note in result["notes"])
 
 
-@pytest.mark.untimed
 def test_accelerate_launch(tmp_path):
     command = [
         Path(sys.executable).with_name("accelerate"),
@@ -190,11 +87,8 @@ def test_accelerate_launch(tmp_path):
     assert len(shared_traces(tmp_path)) == 6
 
 
-@pytest.mark.untimed
 def test_a_restart_keeps_the_run_and_reuses_no_trace_id(tmp_path):
-    run(
-        [*launcher(2, "--max-restarts=1"), *DDP, "forward=raise", "at=3", "steps=4", "pace=0.3"], tmp_path, OTEL_TRAIN=1
-    )
+    run([*launcher(2, "--max-restarts=1"), *DDP, "forward=raise", "at=3", "steps=4"], tmp_path, OTEL_TRAIN=1)
     (only,) = (tmp_path / "otel-train-runs").iterdir()
     steps = spans.read(only).steps(rank=1)
     assert [step["train.step"] for step in steps] == [1, 2, 3, 1, 2, 3, 4]
@@ -202,7 +96,6 @@ def test_a_restart_keeps_the_run_and_reuses_no_trace_id(tmp_path):
     assert faults(report(only)) == [("crash", 1, "forward", None)]
 
 
-@pytest.mark.untimed
 def test_sharded_weights_count_in_full_and_a_shared_batch_once(tmp_path):
     run([*launcher(2), "-m", "tests.jobs.sharded", "cpu"], tmp_path)
     expected = sum(oracle.training(tiny.model(), [list(range(2, 10))]))

@@ -2,7 +2,6 @@
 
 import socket
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,7 +9,7 @@ import pytest
 import otel_train
 from otel_train.export import outlet
 from tests.support import servers, spans
-from tests.support.processes import cli, faults, report, run, until
+from tests.support.processes import cli, report, run, until
 
 JOB = [sys.executable, "-m", "tests.jobs.resilient"]
 slow = pytest.mark.slow
@@ -25,11 +24,11 @@ def untraced(tmp_path_factory):
 def train(tmp_path, untraced):
     def job(event="nothing", warning=None, **variables):
         result = run([*JOB, event], tmp_path, warnings=int(bool(warning)), OTEL_TRAIN=1, **variables)
-        digest, ended = result.stdout.split()
+        digest, exit_seconds = result.stdout.split()
         assert digest == untraced
         assert (warning or "") in "".join(result.warnings)
         assert all(line.startswith("otel-train: ") for line in result.stderr.splitlines())
-        result.exit_seconds = time.monotonic() - float(ended)
+        result.exit_seconds = float(exit_seconds)
         result.spans = spans.read(tmp_path)
         return result
 
@@ -49,7 +48,7 @@ def train(tmp_path, untraced):
 def test_a_bad_collector(train, tmp_path, collector, monkeypatch):
     with (
         socket.socket() as ours,
-        servers.Endpoint(collector if isinstance(collector, int) else 200, 20 * (collector == "slow")) as server,
+        servers.Endpoint(collector if isinstance(collector, int) else 200, 3600 * (collector == "slow")) as server,
     ):
         ours.bind(("127.0.0.1", 0))
         if "silent" in str(collector):
@@ -60,9 +59,11 @@ def test_a_bad_collector(train, tmp_path, collector, monkeypatch):
             else f"http://127.0.0.1:{ours.getsockname()[1]}"
         )
         protocol = "grpc" if "grpc" in str(collector) else "http/protobuf"
-        result = train(warning="Cannot deliver", OTEL_EXPORTER_OTLP_ENDPOINT=url, OTEL_EXPORTER_OTLP_PROTOCOL=protocol)
-        # The limit is 2.5 s, torch's own exit comes on top, and the stock SDK takes 7 to 30.
-        assert result.exit_seconds < 6
+        # The exporter would wait for an hour, so an exit that waited for it would run into the test's time limit.
+        variables = {"ENDPOINT": url, "PROTOCOL": protocol, "TIMEOUT": 3600}
+        event = "nothing" if collector == 400 else "collector stalls"
+        result = train(event, "Cannot deliver", **{f"OTEL_EXPORTER_OTLP_{key}": v for key, v in variables.items()})
+        assert result.exit_seconds < 2.6
         assert "24 spans were not delivered" in result.stderr
         assert "24 spans did not reach" in cli("report", tmp_path / "otel-train-runs")
 
@@ -73,7 +74,6 @@ def test_a_bad_collector(train, tmp_path, collector, monkeypatch):
 
 
 @slow
-@pytest.mark.untimed
 def test_sending_resumes_after_a_collector_restarts(train, tmp_path):
     with ThreadPoolExecutor(1) as pool:
         with servers.Endpoint() as first:
@@ -91,9 +91,11 @@ def test_sending_resumes_after_a_collector_restarts(train, tmp_path):
     ]
 
 
-def test_the_send_queue_is_bounded_and_counts_what_it_drops(traced, endpoint, warnings, monkeypatch):
+def test_the_send_queue_is_bounded_and_counts_what_it_drops(traced, endpoint, warnings, monkeypatch, clock):
+    clock.expect_stall("send")
+    clock.skip_waits()
     monkeypatch.setattr(outlet, "MAX_QUEUE_BYTES", 2**20)
-    endpoint.delay = 30
+    endpoint.delay = 3600
     for _ in range(40):
         with otel_train.step() as step:
             step.set_attributes({f"text{n}": "x" * 4000 for n in range(50)})
@@ -103,32 +105,27 @@ def test_the_send_queue_is_bounded_and_counts_what_it_drops(traced, endpoint, wa
     assert len(warnings()) == 1
 
 
-@pytest.mark.untimed
 def test_an_exporter_that_fails_to_import(train, endpoint):
     assert len(train("no exporter", "cannot start", OTEL_EXPORTER_OTLP_ENDPOINT=endpoint.url).spans.steps()) == 8
 
 
-@pytest.mark.untimed
 def test_a_full_disk_loses_only_the_steps_while_it_is_full(train, tmp_path):
     assert [step["train.step"] for step in train("disk full", "Cannot write").spans.steps()] == [1, 2, 3, 6, 7, 8]
     assert "6 spans could not be written" in cli("report", tmp_path / "otel-train-runs")
 
 
-@pytest.mark.untimed
 def test_a_folder_that_cannot_be_made(train, tmp_path, endpoint):
     (tmp_path / "file").touch()  # Unlike permissions, this also stops root.
     train(warning="Cannot write", OTEL_TRAIN_DIR=tmp_path / "file/runs", OTEL_EXPORTER_OTLP_ENDPOINT=endpoint.url)
     assert len(endpoint.spans.steps()) == 8
 
 
-@pytest.mark.untimed
 def test_a_deleted_folder(train, tmp_path):
     assert [step["train.step"] for step in train("folder deleted", "was deleted").spans.steps()] == [4, 5, 6, 7, 8]
     assert "oldest steps' spans are gone" in cli("report", tmp_path / "otel-train-runs")
 
 
 @slow
-@pytest.mark.untimed
 def test_two_jobs_started_together_in_one_folder(train, tmp_path):
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(train, ["nothing"] * 2))
@@ -137,14 +134,13 @@ def test_two_jobs_started_together_in_one_folder(train, tmp_path):
 
 @pytest.mark.parametrize("event", ["fork", pytest.param("clock steps", marks=slow)])
 def test_a_fork_in_mid_span_or_a_stepping_clock_changes_nothing(train, tmp_path, event):
-    steps = train(event).spans.steps()
+    steps = train(event, OTEL_TRAIN_STACKS_HZ=0).spans.steps()
     assert [(step["train.step"], step.outline) for step in steps] == [(n, ["forward"]) for n in range(1, 9)]
-    assert all(0.03 <= step.seconds < 30 for step in steps)
-    assert faults(report(tmp_path / "otel-train-runs")) == []
+    assert all(step.seconds == pytest.approx(0.03, abs=0.001) for step in steps)
+    assert report(tmp_path / "otel-train-runs")["findings"] == []
 
 
 @slow
-@pytest.mark.untimed
 def test_a_million_spans_in_one_step(train, endpoint):
     step = train("flood", "A step keeps", OTEL_EXPORTER_OTLP_ENDPOINT=endpoint.url).spans.steps()[3]
     assert len(step.children) <= 4000
@@ -175,7 +171,6 @@ def test_a_huge_attribute_is_cut_and_says_by_how_much(traced, warnings):
 
 
 @slow
-@pytest.mark.untimed
 def test_a_huge_attribute_and_ten_thousand_targets_in_a_real_process(train, endpoint):
     train("huge attribute", "was cut", OTEL_EXPORTER_OTLP_ENDPOINT=endpoint.url, OTEL_TRAIN_DIR="off")
     found = train("many targets", "distinct span names", OTEL_EXPORTER_OTLP_ENDPOINT=endpoint.url).spans

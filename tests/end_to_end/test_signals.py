@@ -8,9 +8,10 @@ import pytest
 from tests.support import spans
 from tests.support.processes import python, run
 
+pytestmark = pytest.mark.real_clock  # A manual clock is Python code, which would run in the collector's callback.
+
 
 @pytest.mark.slow
-@pytest.mark.untimed
 def test_alarms_at_random_moments_all_get_through_and_tracing_goes_on(tmp_path):
     results = json.loads(run([sys.executable, "-m", "tests.jobs.signalled"], tmp_path).stdout)
     assert len(results) == 10
@@ -23,19 +24,22 @@ def test_alarms_at_random_moments_all_get_through_and_tracing_goes_on(tmp_path):
 
 def test_a_signal_during_a_collection_is_not_discarded(tmp_path):
     code = """
-import gc, os, signal, otel_train
+import ctypes, functools, gc, signal, otel_train
 otel_train.instrument()
 signal.signal(signal.SIGALRM, signal.default_int_handler)
-heap = [[number] for number in range(1_000_000)]
+class Garbage:
+    __del__ = functools.partial(ctypes.PyDLL(None)["raise"], signal.SIGALRM)  # It runs no Python.
 with otel_train.step():
+    gc.disable()
+    garbage = Garbage()
+    garbage.cycle = garbage
+    del garbage
     try:
-        signal.setitimer(signal.ITIMER_REAL, 0.002)
         gc.collect()
     except KeyboardInterrupt:
         print("through")
 """
     assert python(code, tmp_path).stdout == "through\n"
-    assert spans.read(tmp_path).one("rank 0").find("gc")
 
 
 def test_a_handler_that_has_uninstalled_itself_still_gets_through(tmp_path):

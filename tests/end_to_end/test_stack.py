@@ -3,16 +3,16 @@
 import json
 import math
 import re
-import sys
-import time
 from urllib.parse import urlsplit
 
 import pytest
 import yaml
 
+import otel_train
 from dashboards.generate import generate
-from tests.support import prometheus, servers, spans
-from tests.support.processes import ROOT, cli, launcher, program, report, run
+from tests.support import prometheus, servers, spans, tiny
+from tests.support.launchers import launcher
+from tests.support.processes import ROOT, cli, program, report, run
 
 DEPLOY = ROOT / "deploy"
 BOARDS = {path.name: json.loads(path.read_text()) for path in (ROOT / "dashboards").glob("*.json")}
@@ -127,14 +127,12 @@ def shown(ask, run_id, when):
     return {panel["title"]: [values(target["expr"]) for target in panel["targets"]] for panel in PANELS}
 
 
-@pytest.mark.slow
-def test_the_demo_at_the_default_interval_fills_the_panels_with_the_reports_figures(tmp_path, endpoint):
-    command = [sys.executable, "-c", "from otel_train.cli.main import main; main()", "demo"]
-    run(command, tmp_path, OTEL_EXPORTER_OTLP_ENDPOINT=endpoint.url)
-    reported = report(tmp_path / "otel-train-runs")
-    with prometheus.holding(endpoint, tmp_path) as ask:
-        panels = shown(ask, reported["run_id"], time.time() + 10)
-        later = shown(ask, reported["run_id"], time.time() + 600)
+def check_panels(folder, endpoint, now):
+    """Check the panels of the demo's run against its report. Return what they show."""
+    reported = report(folder / "otel-train-runs")
+    with prometheus.holding(endpoint, folder) as ask:
+        panels = shown(ask, reported["run_id"], now + 10)
+        later = shown(ask, reported["run_id"], now + 600)
     empty = {title for title, queries in panels.items() if not any(queries)}
     assert empty == {"MFU", "MFU over time", "Weight sync", "Weight sync rate"}
     assert later["Slowest ranks"][0]
@@ -152,17 +150,31 @@ def test_the_demo_at_the_default_interval_fills_the_panels_with_the_reports_figu
     assert figure("Goodput") == reported["job"]["goodput"]
     assert figure("Run name", train_run_name="demo") == 1
     assert panels["Tokens a second"][0][0][1] == pytest.approx(reported["rates"]["tokens_per_second"], rel=0.3)
-    assert "fetch_verdict" in [labels["code_function_name"] for labels, _ in panels["Top functions"][0]]
+    return panels
 
 
 @pytest.mark.slow
-def test_two_ranks_feed_the_other_panels_and_a_slow_step_leads_to_its_trace(tmp_path, jaeger):
+def test_a_run_at_the_default_interval_fills_the_panels_with_the_reports_figures(tmp_path, endpoint, clock):
+    def judge(completions, **_):
+        clock.sleep(0.2)
+        return list(range(len(completions)))
+
+    policy = tiny.model()
+    policy.model.register_forward_hook(lambda *_: clock.sleep(0.01))
+    otel_train.instrument(dir=tmp_path / "otel-train-runs")
+    tiny.grpo(tmp_path, [judge], policy, max_steps=12, run_name="demo").train()
+    otel_train.uninstrument()
+    check_panels(tmp_path, endpoint, clock.wall_nanoseconds() / 1e9)
+
+
+@pytest.mark.slow
+def test_two_ranks_feed_the_other_panels_and_a_slow_step_leads_to_its_trace(tmp_path, jaeger, clock):
     plan = [{"name": "job", "phase": "reward", "fault": 1.5, "at": [10], "steps": 20, "syncs": True}]
     with servers.Endpoint(forward=jaeger.take) as relay:
         settings = {"OTEL_EXPORTER_OTLP_ENDPOINT": relay.url, "OTEL_TRAIN_PEAK_TFLOPS": 1}
         run([*launcher(2), "-m", "tests.jobs.planted", json.dumps(plan)], tmp_path, **settings)
     with prometheus.holding(relay, tmp_path) as ask:
-        panels = shown(ask, "job", time.time())
+        panels = shown(ask, "job", clock.wall_nanoseconds() / 1e9 + 10)
     assert {title for title, queries in panels.items() if not any(queries)} == {"Run name"}
     assert len(panels["Slowest ranks"][0]) == 2
 
@@ -173,6 +185,7 @@ def test_two_ranks_feed_the_other_panels_and_a_slow_step_leads_to_its_trace(tmp_
 
     exemplars = [e for name, *_, point in points if "step_duration" in name for e in point.get("exemplars", ())]
     slowest = max(exemplars, key=lambda exemplar: exemplar["asDouble"])
-    assert slowest["traceId"] == spans.read(tmp_path / "otel-train-runs").steps()[9].trace_id
-    served = jaeger.trace(slowest["traceId"])["spans"]
+    recorded = spans.read(tmp_path / "otel-train-runs")
+    assert slowest["traceId"] == recorded.steps()[9].trace_id
+    served = jaeger.whole_trace(recorded, step=10)
     assert max(span["duration"] for span in served if span["operationName"] == "reward judge") >= 1.5e6

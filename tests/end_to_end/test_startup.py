@@ -8,7 +8,7 @@ import pytest
 from tests.support import spans
 from tests.support.processes import ROOT, missing, python, run
 
-pytestmark = [pytest.mark.slow, pytest.mark.untimed]
+pytestmark = [pytest.mark.slow, pytest.mark.real_clock]
 
 LOOP = """
 import torch
@@ -72,7 +72,7 @@ for _ in range(150):
         os._exit(not gc.isenabled() or threading.active_count() != 1)
     assert os.waitpid(child, 0)[1] == 0
 """
-    python(code, tmp_path, timeout=100)
+    python(code, tmp_path)
     assert list(tmp_path.iterdir()) == []
 
 

@@ -1,16 +1,17 @@
 """Real jobs that hang and die."""
 
 import json
+import os
 import signal
 import sys
 
 import pytest
 
-from tests.support import spans
-from tests.support.processes import cli, end, faults, launcher, python, report, run, started, until
+from tests.support import hangs, spans
+from tests.support.launchers import launcher
+from tests.support.processes import cli, faults, kinds, of_kind, python, report, run, started, until
 
-DDP = ["-m", "tests.jobs.ddp", "at=3"]
-SAMPLED = [*DDP, "pace=0.25"]  # Otherwise, the first three steps can pass between two samples.
+DDP = ["-m", "tests.jobs.ddp", "at=3", "pace=0.25"]  # In that time, each rank is sampled.
 slow = pytest.mark.slow
 
 
@@ -18,29 +19,34 @@ def grpo(fault, phase="reward"):
     return ["-m", "tests.jobs.planted", json.dumps([{"name": "job", "phase": phase, "fault": fault, "at": [3]}])]
 
 
+@slow
 @pytest.mark.parametrize(
     ("job", "where"),
     [
-        pytest.param([*DDP, "forward=hang"], ("forward", None), id="ddp", marks=slow),
-        pytest.param([*SAMPLED, "optimizer=hold_gil"], ("optimizer", "SGD"), id="ddp, holding the GIL", marks=slow),
-        pytest.param(grpo("hang", "async reward"), ("reward", "remote"), id="grpo", marks=slow),
-        pytest.param(grpo("hold_gil"), ("reward", "judge"), id="grpo, holding the GIL", marks=slow),
+        pytest.param([*DDP, "forward=hang"], ("forward", None), id="ddp"),
+        pytest.param([*DDP, "optimizer=hold_gil"], ("optimizer", "SGD"), id="ddp, holding the GIL"),
+        pytest.param(grpo("hang", "async reward"), ("reward", "remote"), id="grpo"),
+        pytest.param(grpo("hold_gil"), ("reward", "judge"), id="grpo, holding the GIL"),
     ],
 )
-def test_a_hang_is_logged_once_exported_and_reported_while_the_job_is_stuck(tmp_path, endpoint, job, where):
+def test_a_hang_is_logged_once_exported_and_reported_while_the_job_is_stuck(tmp_path, endpoint, clock, job, where):
     folder, expected, holds_gil = tmp_path / "otel-train-runs", [("hang", 1, *where)], "hold_gil" in str(job)
-    settings = {"OTEL_TRAIN": 1, "OTEL_TRAIN_HANG_SECONDS": 2, "OTEL_EXPORTER_OTLP_ENDPOINT": endpoint.url}
-    with started([*launcher(2), *job], tmp_path, **settings) as process:
-        until(lambda: "possible hang: Rank 1" in process.log.read_text(), 120)
-        until(lambda: sum(s["train.phase"] == "hang" for s in endpoint.spans) >= 2 - holds_gil)
+    with started([*launcher(2), *job], tmp_path, OTEL_TRAIN=1, OTEL_EXPORTER_OTLP_ENDPOINT=endpoint.url) as process:
+        ranks = hangs.until_planted(tmp_path)
+        responsive = [ranks[0].process.pid] if holds_gil else hangs.pids_of(ranks)
+        clock.advance(290, responsive)
+        assert "possible hang" not in process.log.read_text()
+        for _ in range(3):
+            clock.advance(10, responsive)
+        assert process.log.read_text().count("possible hang") == 1
+        assert "possible hang: Rank 1" in process.log.read_text()
+        assert len({s.resource["train.rank"] for s in endpoint.spans if s["train.phase"] == "hang"}) == 2 - holds_gil
         result = report(folder)
         assert (result["live"], faults(result)[:1]) == (True, expected)
         hang = result["findings"][0]
         assert (hang["step"], "rank 0 waits for it" in hang["summary"]) == (3, True)
         assert "py-spy" in hang["advice"] if holds_gil else "File" in hang["stack"]
         assert "last sampled position" in hang["summary"] or not holds_gil
-        assert process.log.read_text().count("possible hang") == 1
-        end(process)
     until(lambda: not report(folder)["live"])
     assert faults(report(folder))[:1] == expected
     if not holds_gil:
@@ -48,36 +54,45 @@ def test_a_hang_is_logged_once_exported_and_reported_while_the_job_is_stuck(tmp_
         assert faults(report(tmp_path / "collector.jsonl"))[:1] == expected
 
 
-@pytest.mark.slow
-def test_a_job_that_moves_on_had_a_slow_step(tmp_path):
-    result = run([*launcher(2), *DDP, "forward=3"], tmp_path, OTEL_TRAIN=1, OTEL_TRAIN_HANG_SECONDS=1)
-    assert "possible hang" in result.stderr
-    found = report(tmp_path / "otel-train-runs")
-    assert faults(found) == []
-    assert [found["findings"][0][key] for key in ("kind", "step", "rank", "phase")] == ["slow_step", 3, 1, "forward"]
-
-
-@pytest.mark.untimed
-@pytest.mark.parametrize(
-    ("ranks", "job", "where", "words"),
-    [
-        pytest.param(2, [*DDP, "backward=raise"], ("backward", None), "raised KeyError", id="raise", marks=slow),
-        pytest.param(2, [*DDP, "forward=SIGKILL"], ("forward", None), "was killed", id="SIGKILL", marks=slow),
-        pytest.param(3, [*DDP, "optimizer=SIGTERM"], ("optimizer", "SGD"), "was killed", id="SIGTERM", marks=slow),
-        pytest.param(2, [*DDP, "forward=oom"], ("forward", None), "out of memory", id="memory", marks=slow),
-        pytest.param(2, grpo("raise"), ("reward", "judge"), "raised KeyError", id="grpo raise", marks=slow),
-        pytest.param(2, grpo("SIGKILL"), ("reward", "judge"), "was killed", id="grpo SIGKILL", marks=slow),
-    ],
-)
-def test_a_crash_names_the_rank_at_fault_and_not_those_it_took_down(tmp_path, ranks, job, where, words):
-    assert run([*launcher(ranks), *job], tmp_path, check=False, OTEL_TRAIN=1).returncode != 0
-    folder = tmp_path / "otel-train-runs"
+def check_crash(folder, where, words, whole_ranks):
     result = report(folder)
     assert faults(result) == [("crash", 1, *where)]
     assert (result["findings"][0]["step"], words in result["findings"][0]["summary"]) == (3, True)
-    for rank in range(ranks) if "SIG" in str(job) else [1]:
+    for rank in whole_ranks:
         assert {1, 2} <= {step["train.step"] for step in spans.read(folder).steps(rank)}
     assert "secret" not in cli("report", folder) + "".join(spans.lines(folder))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("job", "where", "words"),
+    [
+        pytest.param([*DDP, "backward=raise"], ("backward", None), "raised KeyError", id="raise"),
+        pytest.param([*DDP, "forward=oom"], ("forward", None), "out of memory", id="memory"),
+        pytest.param(grpo("raise"), ("reward", "judge"), "raised KeyError", id="grpo raise"),
+    ],
+)
+def test_a_crash_names_the_rank_at_fault_and_not_those_it_took_down(tmp_path, job, where, words):
+    assert run([*launcher(2), *job], tmp_path, check=False, OTEL_TRAIN=1).returncode != 0
+    check_crash(tmp_path / "otel-train-runs", where, words, [1])
+
+
+@slow
+@pytest.mark.parametrize(
+    ("size", "job", "where", "number"),
+    [
+        pytest.param(2, [*DDP, "forward=hang"], ("forward", None), signal.SIGKILL, id="SIGKILL"),
+        pytest.param(3, [*DDP, "optimizer=hang"], ("optimizer", "SGD"), signal.SIGTERM, id="SIGTERM"),
+        pytest.param(2, grpo("hang"), ("reward", "judge"), signal.SIGKILL, id="grpo SIGKILL"),
+    ],
+)
+def test_so_does_a_kill(tmp_path, clock, size, job, where, number):
+    with started([*launcher(size), *job], tmp_path, OTEL_TRAIN=1) as process:
+        ranks = hangs.until_planted(tmp_path, size)
+        hangs.stand_still(clock, 2, hangs.pids_of(ranks))
+        os.kill(ranks[1].process.pid, number)
+        assert process.wait() != 0
+    check_crash(tmp_path / "otel-train-runs", where, "was killed", range(size))
 
 
 LOOP = """
@@ -99,7 +114,6 @@ if __name__ == "__main__":
 
 
 @pytest.mark.slow
-@pytest.mark.untimed
 @pytest.mark.parametrize(
     ("start", "answer", "crashes"),
     [
@@ -112,7 +126,7 @@ if __name__ == "__main__":
 def test_an_error_that_python_never_prints_is_a_crash_if_it_ends_the_loop(tmp_path, start, answer, crashes):
     (tmp_path / "loop.py").write_text(LOOP.format(start=start, answer=answer))
     assert run([sys.executable, "loop.py"], tmp_path, check=False, OTEL_TRAIN=1).returncode == crashes
-    summaries = [f["summary"] for f in report(tmp_path / "otel-train-runs")["findings"] if f["kind"] == "crash"]
+    summaries = [finding["summary"] for finding in report(tmp_path / "otel-train-runs")["findings"]]
     assert summaries == ["Rank 0 raised RuntimeError in forward at step 3."] * crashes
 
 
@@ -121,7 +135,7 @@ import os, signal, sys, time, otel_train
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
 with otel_train.step(), otel_train.span("forward"):
     os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(60)
+    time.sleep(3600)
 """
 
 
@@ -131,49 +145,60 @@ def test_the_users_signal_handler_and_exit_status_pass_untouched(tmp_path):
     assert faults(report(tmp_path / "otel-train-runs")) == [("crash", 0, "forward", None)]
 
 
-def test_a_lone_process_that_holds_the_gil_is_seen_from_outside_and_ctrl_c_is_no_crash(tmp_path):
+def test_a_lone_process_that_holds_the_gil_is_seen_from_outside_and_ctrl_c_is_no_crash(tmp_path, clock):
+    """One call of C both shows the test that the GIL is held and blocks, since no pipe takes that much at once."""
     code = """
 import ctypes, otel_train, signal
 signal.signal(signal.SIGINT, signal.default_int_handler)
-otel_train.instrument(hang_seconds=1)
-with otel_train.step(), otel_train.span("reward", "regex"):
-    ctypes.PyDLL(None).sleep(600)
+otel_train.instrument()
+with otel_train.step(), otel_train.span("reward", "regex"), open("pipe", "wb") as pipe:
+    ctypes.PyDLL(None).write(pipe.fileno(), bytes(2**24), 2**24)
 """
     folder = tmp_path / "otel-train-runs"
-    with started([sys.executable, "-c", code], tmp_path) as process:
-        until(lambda: any(folder.glob("*/*.state")) and faults(report(folder)) == [("hang", 0, "reward", "regex")])
+    os.mkfifo(tmp_path / "pipe")
+    with started([sys.executable, "-c", code], tmp_path) as process, open(tmp_path / "pipe", "rb") as pipe:
+        pipe.read(1)
+        clock.advance(301)
+        assert faults(report(folder)) == [("hang", 0, "reward", "regex")]
         process.send_signal(signal.SIGINT)
-        process.wait(30)
-    assert "crash" not in [kind for kind, *_ in faults(report(folder))]
+        process.wait()
+    assert "crash" not in kinds(report(folder))
     assert "interrupted" in report(folder)["notes"][0]
 
 
 @slow
 @pytest.mark.parametrize(
-    ("how", "rank", "function", "words"),
+    ("how", "places", "rank", "function", "words"),
     [
-        ("uneven", 1, None, ["Rank 1 ran out of data first", "Rank 0: in backward at step 5", "waiting in `barrier`"]),
-        ("lone collective", 0, "report_metric", ["`all_gather`", "that rank 1 never calls", "Rank 1: in backward"]),
-        ("worker stuck", 0, "read_shard", ["in data", "with a DataLoader worker in `read_shard`"]),
+        (
+            "uneven",
+            [(5, "wait gradients"), (5, "wait barrier")],
+            *(1, None, ["Rank 1 ran out of data first", "Rank 0: in backward at step 5", "waiting in `barrier`"]),
+        ),
+        (
+            "lone collective",
+            [(3, "wait all_gather"), (4, "wait gradients")],
+            *(0, "report_metric", ["`all_gather`", "that rank 1 never calls", "Rank 1: in backward"]),
+        ),
+        ("worker stuck", [(6, "data")], 0, "read_shard", ["in data", "with a DataLoader worker in `read_shard`"]),
     ],
+    ids=["uneven", "lone collective", "worker stuck"],
 )
-def test_a_hang_says_why_while_it_lasts_and_afterwards(tmp_path, how, rank, function, words):
-    def says_why():
-        found = [finding for finding in report(folder)["findings"] if finding["kind"] == "hang"]
-        return found and all(part in found[0]["summary"] for part in words) and found[0]
-
+def test_a_hang_says_why_while_it_lasts_and_afterwards(tmp_path, clock, how, places, rank, function, words):
     start, folder = [sys.executable] if "worker" in how else launcher(2), tmp_path / "otel-train-runs"
     with started([*start, "-m", "tests.jobs.stuck", how], tmp_path, OTEL_TRAIN=1, OTEL_TRAIN_HANG_SECONDS=3) as process:
-        until(lambda: "possible hang" in process.log.read_text(), 120)
-        until(lambda: sum(span["train.phase"] == "hang" for span in spans.read(folder)) >= 2 - ("worker" in how))
-        live = until(says_why)
+        workers = [int(until((tmp_path / "planted").read_text))] if "worker" in how else []
+        hangs.stand_still(clock, 5, workers + hangs.pids_of(hangs.until_at(tmp_path, places)))
+        assert "possible hang" in process.log.read_text()
+        (live,) = of_kind(report(folder), "hang")
     until(lambda: not report(folder)["live"])
-    for found in (live, says_why()):
+    (afterwards,) = of_kind(report(folder), "hang")
+    for found in (live, afterwards):
         assert (found["rank"], found["code"] and found["code"]["function"]) == (rank, function)
+        assert all(part in found["summary"] for part in words)
 
 
 @slow
-@pytest.mark.untimed
 def test_a_worker_that_was_killed_is_the_cause_and_not_the_trainers_phase(tmp_path):
     run([sys.executable, "-m", "tests.jobs.stuck", "worker killed"], tmp_path, check=False, OTEL_TRAIN=1)
     result = report(tmp_path / "otel-train-runs")

@@ -2,7 +2,6 @@
 
 import email.utils
 import logging
-import time
 
 import grpc
 import pytest
@@ -11,11 +10,10 @@ from google.rpc import error_details_pb2, status_pb2
 
 import otel_train
 from otel_train import flush, span, step
+from otel_train.clock import clock
 from tests.support import servers
 from tests.support.processes import cli, report
 from tests.support.servers import Answer
-
-pytestmark = pytest.mark.untimed
 
 Spans, Metrics = servers.traces.ExportTraceServiceRequest, servers.metrics.ExportMetricsServiceRequest
 
@@ -33,7 +31,7 @@ def answer(endpoint, script, to=Spans):
 
     def scripted(request, context):
         if isinstance(request, to):
-            times.append(time.monotonic())
+            times.append(clock.seconds())
             return script(len(times), request, context)
         return None
 
@@ -121,11 +119,11 @@ def test_rejected_metrics_are_counted_too(traced, endpoint, protocol, warnings):
 def ask_to_wait(form, context):
     if form == "status":
         detail = any_pb2.Any()
-        detail.Pack(error_details_pb2.RetryInfo(retry_delay={"seconds": 2}))
+        detail.Pack(error_details_pb2.RetryInfo(retry_delay={"seconds": 60}))
         status = status_pb2.Status(code=8, details=[detail])
         context.set_trailing_metadata([("grpc-status-details-bin", status.SerializeToString())])
         context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "")
-    after = "2" if form == "seconds" else email.utils.formatdate(time.time() + 3, usegmt=True)
+    after = "60" if form == "seconds" else email.utils.formatdate(clock.wall_nanoseconds() / 1e9 + 61, usegmt=True)
     return Answer(429, headers=[("Retry-After", after)])
 
 
@@ -134,15 +132,13 @@ def ask_to_wait(form, context):
     [("http/protobuf", "seconds"), ("http/protobuf", "date"), ("grpc", "status")],
     indirect=["protocol"],
 )
-def test_a_wait_longer_than_the_timeout_is_obeyed_and_loses_nothing(
-    traced, endpoint, protocol, form, warnings, monkeypatch
-):
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "1")
+def test_a_wait_longer_than_the_timeout_is_obeyed_and_loses_nothing(traced, endpoint, protocol, form, warnings, clock):
+    clock.skip_waits()
     times = answer(endpoint, lambda number, request, context: ask_to_wait(form, context) if number == 1 else None)
     train()
-    assert flush(30)
+    assert flush(90)
     first, second = times
-    assert (second - first >= 1.9, len(endpoint.spans)) == (True, 12)
+    assert (60 <= second - first < 62, len(endpoint.spans)) == (True, 12)
     assert ("RESOURCE_EXHAUSTED" if form == "status" else "429") in warnings()[0]
 
 
@@ -185,13 +181,17 @@ def test_push_goes_on_from_where_it_failed(recorded, endpoint, refused):
     assert "Sent 15 spans" in cli("push", recorded)  # As to a server that has lost its data.
 
 
-def test_push_waits_as_told_but_not_for_ever(recorded, endpoint, monkeypatch):
+def test_push_waits_as_told_but_not_for_ever(recorded, endpoint):
     times = answer(endpoint, lambda number, *_: Answer(503, headers=[("Retry-After", "1")]) if number == 1 else None)
     cli("push", recorded)
     assert times[1] - times[0] >= 1
 
     answer(endpoint, lambda *_: Answer(429, headers=[("Retry-After", "3600")]))
     assert "429" in cli("push", recorded, status=1)
+
+
+@pytest.mark.real_clock
+def test_push_gives_up_on_an_answer_that_drips_without_end(recorded, endpoint, monkeypatch):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "1")
     answer(endpoint, lambda *_: Answer(body=bytes(100_000), drips=True))
     assert "timed out" in cli("push", recorded, status=1)

@@ -13,8 +13,6 @@ from otel_train.tracing import current
 from tests.support import spans
 from tests.support.processes import faults, report, until
 
-pytestmark = pytest.mark.untimed
-
 
 def train(steps):
     for _ in range(steps):
@@ -70,41 +68,43 @@ def test_flush_is_false_for_what_could_not_be_written_since_the_last(tmp_path, w
     assert len(warnings()) == 1
 
 
-def said(capsys, words):
-    heard = []
-    until(lambda: heard.append(capsys.readouterr().err) or words in "".join(heard), 30)
-
-
-def test_a_slow_provider_holds_up_neither_the_record_nor_the_watchdog(traced, warnings, capsys):
+def test_a_slow_provider_holds_up_neither_the_record_nor_the_watchdog(traced, warnings, capsys, clock):
     released = threading.Event()
 
     class Stuck(SpanProcessor):
         def on_end(self, span):
-            released.wait(60)
+            released.wait()
 
     provider = TracerProvider(shutdown_on_exit=False)
     provider.add_span_processor(Stuck())
-    traced.start(tracer_provider=provider, hang_seconds=0.2)
+    clock.expect_stall("provider")
+    traced.start(tracer_provider=provider)
     train(4)
     with step():
-        said(capsys, "possible hang")
+        clock.sleep(301)
+        assert "possible hang" in capsys.readouterr().err
+    clock.skip_waits()
     assert len(traced().steps()) == 5
     released.set()
     assert "spans did not reach" in report(traced.folder)["notes"][-1]
     assert "tracer provider" in warnings()[0]
 
 
-def test_a_stalled_disk_does_not_hide_a_hang(traced, endpoint, monkeypatch, capsys):
+def test_a_stalled_disk_does_not_hide_a_hang(traced, endpoint, monkeypatch, capsys, clock):
     released = threading.Event()
     for method in ("_append", "_replace"):
         real = getattr(LocalRecord, method)
-        monkeypatch.setattr(LocalRecord, method, lambda *given, real=real: released.wait(60) and real(*given))
-    traced.start(hang_seconds=0.2)
+        monkeypatch.setattr(LocalRecord, method, lambda *given, real=real: released.wait() and real(*given))
+    clock.expect_stall("export", "disk")
+    clock.skip_waits()
     train(1)
     with step(), span("checkpoint"):
-        said(capsys, "possible hang: Rank 0 has been stuck")
-        until(lambda: endpoint.spans.named("hang checkpoint"))
+        for seconds in (301, 5, 5):  # The threshold, the disk's time limit, and the time for which spans gather.
+            clock.sleep(seconds)
+        assert "possible hang: Rank 0 has been stuck" in capsys.readouterr().err
+        assert endpoint.spans.named("hang checkpoint")
     released.set()
+    clock.expect_stall()
     assert len(traced().named("hang checkpoint")) == 1
 
 
@@ -115,12 +115,11 @@ def under_slurm(monkeypatch):
 
 
 @pytest.mark.parametrize("count", [1, 1500])
-def test_ranks_with_no_process_group_write_as_they_go(traced, under_slurm, monkeypatch, count):
-    monkeypatch.setattr("otel_train.tracing.run._LONGEST_HOLD", 0.2)
+def test_ranks_with_no_process_group_write_as_they_go(traced, under_slurm, clock, count):
     for _ in range(count):
         with span("generate"):
             pass
-    until(lambda: len(spans.read(traced.folder)) == count)
+    until(lambda: clock.sleep(1) or len(spans.read(traced.folder)) == count)
     train(1)
     assert len(traced().named("generate")) == count
     assert len(list(traced.folder.iterdir())) == 1

@@ -1,6 +1,5 @@
 import bisect
 import contextlib
-import time
 
 import pytest
 
@@ -10,11 +9,11 @@ from tests.support import prometheus
 from tests.support.servers import Answer
 
 
-def test_metrics_of_every_step(traced, endpoint):
+def test_metrics_of_every_step(traced, endpoint, clock):
     for number in range(3):
         with step():
             with span("forward", attributes={"train.tokens.real": 100, "train.flops": 5.0}):
-                time.sleep(0.3 if number == 2 else 0.005)
+                clock.sleep(0.3 if number == 2 else 0.005)
             with pytest.raises(KeyError), span("reward", "judge"):
                 raise KeyError
         assert flush()  # An exemplar must outlast the point that first carried it.
@@ -49,28 +48,29 @@ def points_of(endpoint, name):
     return [point for found, _, _, point in prometheus.points(endpoint) if found == name]
 
 
-def test_one_error_late_in_a_run_shows_in_a_rate(traced, endpoint, tmp_path):
+def test_one_error_late_in_a_run_shows_in_a_rate(traced, endpoint, tmp_path, clock):
     for number in range(3):
         with step(), contextlib.suppress(KeyError), span("tool", "search"):
             if number == 2:
                 raise KeyError
+        clock.sleep(1)
         assert flush()
     traced()
     assert [point["asDouble"] for point in points_of(endpoint, "train_errors")][:2] == [0, 1]
     with prometheus.holding(endpoint, tmp_path) as ask:
-        assert ask("increase(train_errors_total[1m])", time.time())[0][1] >= 1
+        assert ask("increase(train_errors_total[1m])", clock.wall_nanoseconds() / 1e9)[0][1] >= 1
 
 
 @pytest.mark.parametrize("preference", ["delta", " LowMemory"])
 def test_deltas_add_up_and_one_that_could_not_be_sent_goes_with_the_next(
-    traced, endpoint, monkeypatch, warnings, preference
+    traced, endpoint, monkeypatch, warnings, preference, clock
 ):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE", preference)
     for number in range(3):
         busy = Answer(503, headers=(("Retry-After", "0.01"),)) if number == 1 else None
         endpoint.script = lambda request, _, busy=busy: busy if hasattr(request, "resource_metrics") else None
         with step(), span("forward", attributes={"train.tokens.real": 100}):
-            time.sleep(0.05)
+            clock.sleep(0.05)
         assert flush()
     first, second = points_of(endpoint, "train_tokens")
     assert (first["asDouble"], second["asDouble"], second["startTimeUnixNano"]) == (100, 200, first["timeUnixNano"])
@@ -81,12 +81,14 @@ def test_deltas_add_up_and_one_that_could_not_be_sent_goes_with_the_next(
 
 
 @pytest.mark.parametrize("rank", [0, 700])
-def test_in_a_large_job_only_rank_0_and_a_rank_that_falls_behind_give_exemplars(traced, endpoint, monkeypatch, rank):
+def test_in_a_large_job_only_rank_0_and_a_rank_that_falls_behind_give_exemplars(
+    traced, endpoint, monkeypatch, rank, clock
+):
     monkeypatch.setenv("RANK", str(rank))
     monkeypatch.setenv("WORLD_SIZE", "1024")
     for number in range(8):
         with step():
-            time.sleep(0.3 if number == 4 else 0.001)
+            clock.sleep(0.3 if number == 4 else 0.001)
     traced()
     values = [e["asDouble"] for e in points_of(endpoint, "train_step_duration_seconds")[-1]["exemplars"]]
     assert (values == sorted(values), values[-1] >= 0.3, values[0] < 0.02) == (True, True, rank == 0)

@@ -1,7 +1,6 @@
 import os
 import random
 import socket
-import time
 
 import grpc
 import numpy as np
@@ -99,7 +98,7 @@ def test_jaeger_serves_a_grpo_runs_trace(traced, endpoint, jaeger, tmp_path):
     local = traced()
     rank = local.steps()[1]
     expected = {(s.span_id, s.name) for s in local if s.trace_id == rank.trace_id}
-    served = until(lambda: (found := jaeger.trace(rank.trace_id)["spans"]) and len(found) == len(expected) and found)
+    served = jaeger.whole_trace(local, step=2)
     assert {(s["spanID"], s["operationName"]) for s in served} == expected
     assert not any(s["warnings"] for s in served)
     tags = {s["operationName"]: {tag["key"]: tag["value"] for tag in s["tags"]} for s in served}
@@ -119,13 +118,13 @@ def test_a_real_collectors_receiver_accepts_our_largest_batches(traced, tmp_path
             for _ in range(300):
                 with span("forward", attributes={f"text{n}": "x" * 4000 for n in range(5)}):
                     pass
-        assert otel_train.flush(60)
+        assert otel_train.flush()
         assert len(traced().named("forward")) == 300
 
         # The same 6 MB in one request is refused, so the receiver does check.
         whole = Request([Batch({}, [SpanData(1, n + 1, 0, "x", 1, 2, {"text": "x" * 20_000}) for n in range(300)])])
         with grpc.insecure_channel(f"127.0.0.1:{ports['grpc']}") as channel, pytest.raises(grpc.RpcError) as refusal:
-            TraceServiceStub(channel).Export(whole.message, timeout=10, wait_for_ready=True)
+            TraceServiceStub(channel).Export(whole.message, wait_for_ready=True)
         assert refusal.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
 
 
@@ -146,15 +145,15 @@ def test_an_exporter_whose_encoder_has_moved_gets_sdk_spans(traced, endpoint, mo
     assert essence(traced()) == essence(endpoint.spans)
 
 
-def test_the_sampler_thins_what_is_sent_but_keeps_slow_and_failed_steps(traced, endpoint, monkeypatch):
+def test_the_sampler_thins_what_is_sent_but_keeps_slow_and_failed_steps(traced, endpoint, monkeypatch, clock):
     monkeypatch.setenv("OTEL_TRACES_SAMPLER", "always_off")
     for number in range(1, 9):
         with step():
-            time.sleep(0.4 if number == 6 else 0.001)
+            clock.sleep(0.4 if number == 6 else 0.001)
     with pytest.raises(KeyError), step():
         raise KeyError
     assert len(traced().steps()) == 9
-    assert {6, 9} <= {s["train.step"] for s in endpoint.spans.steps()} < {*range(4, 10)}
+    assert [s["train.step"] for s in endpoint.spans.steps()] == [6, 9]
     (metric,) = (
         m
         for m in endpoint.metrics[-1]["resourceMetrics"][0]["scopeMetrics"][0]["metrics"]

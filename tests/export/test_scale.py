@@ -1,7 +1,7 @@
 """Large jobs, with the real recorder playing each rank in turn."""
 
 import json
-import time
+from collections import Counter
 
 import pytest
 
@@ -15,6 +15,12 @@ from otel_train.record.spans import Batch, encode
 from otel_train.record.summary import summarise
 from tests.support import records, spans
 from tests.support.processes import faults, report
+
+
+@pytest.fixture(autouse=True)
+def new_launch(monkeypatch):
+    """A process counts its runs for each rank, and earlier tests have played some ranks and not others."""
+    monkeypatch.setattr("otel_train.tracing.identity._runs", Counter())
 
 
 def play(monkeypatch, rank, size, steps, work=lambda number: None):
@@ -47,10 +53,9 @@ def test_the_sampler_picks_the_same_steps_on_every_rank(endpoint, monkeypatch):
     monkeypatch.setenv("OTEL_TRACES_SAMPLER_ARG", "0.3")
     for rank in range(3):
         play(monkeypatch, rank, 3, 100)
-    ordinary = [{s.trace_id for s in endpoint.spans.steps(rank) if s.seconds < 0.02} for rank in range(3)]
-    slow = {s.trace_id for s in endpoint.spans if s.seconds >= 0.02}
-    assert ordinary[0] - slow == ordinary[1] - slow == ordinary[2] - slow
-    assert 15 < len(ordinary[0]) < 45
+    first, second, third = ({step.trace_id for step in endpoint.spans.steps(rank)} for rank in range(3))
+    assert first == second == third
+    assert 5 < len(first) < 60  # Trace ids are random, and this is over five deviations to either side of 30.
 
 
 def test_switching_on_again_in_one_launch_reuses_no_trace_id(endpoint, monkeypatch):
@@ -59,13 +64,13 @@ def test_switching_on_again_in_one_launch_reuses_no_trace_id(endpoint, monkeypat
     assert [sorted(root.outline) for root in endpoint.spans.named("step")] == [["rank 0", "rank 1"]] * 2
 
 
-def test_in_a_large_job_a_rank_sends_detail_only_when_it_is_unusual(endpoint, monkeypatch):
-    play(monkeypatch, 700, 1024, 8, lambda number: time.sleep(0.4 if number == 6 else 0.01))
+def test_in_a_large_job_a_rank_sends_detail_only_when_it_is_unusual(endpoint, monkeypatch, clock):
+    play(monkeypatch, 700, 1024, 8, lambda number: clock.sleep(0.4 if number == 6 else 0.01))
     steps = endpoint.spans.steps(700)
     assert len(steps) == 8
     assert steps[5].outline == ["forward"]
     assert steps[1].outline == []
-    assert 0.01 <= steps[1]["train.seconds.forward"] <= steps[1].seconds
+    assert steps[1]["train.seconds.forward"] == pytest.approx(0.01, abs=0.001)
 
 
 def test_at_1024_ranks_a_trace_stays_under_5000_spans_and_the_straggler_is_named(tmp_path):

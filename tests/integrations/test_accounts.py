@@ -1,15 +1,11 @@
 """Real trainings: cycles, several in one process, callbacks, and steps that teach nothing."""
 
-import itertools
-import time
-
 import pytest
 import torch
 import transformers
 
-import otel_train
 from tests.support import tiny
-from tests.support.processes import cli, report
+from tests.support.processes import cli, kinds, report
 
 
 def result_of(traced, *options):
@@ -17,27 +13,8 @@ def result_of(traced, *options):
     return report(traced.folder, *options)
 
 
-def of_kind(result, kind):
-    return [finding for finding in result["findings"] if finding["kind"] == kind]
-
-
-@pytest.mark.slow
-def test_a_rewards_cost_does_not_depend_on_where_a_run_stops(traced, tmp_path):
-    def judge(completions, **_):
-        time.sleep(0.6)
-        return list(range(len(completions)))
-
-    for steps in (24, 49):
-        traced.start(run_id=f"steps-{steps}")
-        tiny.grpo(tmp_path, [judge], max_steps=steps, steps_per_generation=6).train()
-        otel_train.uninstrument()
-        phases = report(traced.folder / f"steps-{steps}")["phases"]
-        assert [p["seconds"] for p in phases if p["phase"] == "reward"] == [pytest.approx(0.1, rel=0.05)]
-    cli("compare", traced.folder / "steps-24", traced.folder / "steps-49", "--fail-above", "10%")
-
-
-@pytest.mark.slow
-def test_collecting_experience_is_neither_evaluation_nor_a_slow_step(traced):
+def test_collecting_experience_is_neither_evaluation_nor_a_slow_step(traced, clock):
+    traced.start(stacks_hz=0)
     actor = torch.nn.Linear(3, 2)
     optimizer = torch.optim.Adam(actor.parameters())
     for _ in range(4):
@@ -45,7 +22,7 @@ def test_collecting_experience_is_neither_evaluation_nor_a_slow_step(traced):
         with torch.no_grad():
             for _ in range(30):
                 actor(torch.randn(3))
-                time.sleep(0.02)
+                clock.sleep(0.02)
         actor.train()
         for _ in range(5):
             actor(torch.randn(30, 3)).sum().backward()
@@ -55,10 +32,10 @@ def test_collecting_experience_is_neither_evaluation_nor_a_slow_step(traced):
     assert (result["cycle_steps"], result["findings"]) == (5, [])
 
 
-def test_each_training_of_a_sweep_has_its_own_figures(traced):
+def test_each_training_of_a_sweep_has_its_own_figures(traced, clock):
     for seconds in (0.02, 0.15):
         model = torch.nn.Linear(2, 1)
-        model.register_forward_hook(lambda *_, seconds=seconds: time.sleep(seconds))
+        model.register_forward_hook(lambda *_, seconds=seconds: clock.sleep(seconds))
         optimizer = torch.optim.SGD(model.parameters())
         for _ in range(5):
             model(torch.ones(2)).backward()
@@ -69,7 +46,6 @@ def test_each_training_of_a_sweep_has_its_own_figures(traced):
     assert "2 trainings" in cli("report", traced.folder)
 
 
-@pytest.mark.untimed
 def test_two_trainers_are_two_trainings(traced, tmp_path):
     tiny.sft(tmp_path, max_steps=3).train()
     tiny.grpo(tmp_path, max_steps=3).train()
@@ -77,50 +53,30 @@ def test_two_trainers_are_two_trainings(traced, tmp_path):
     assert ["generate" in found for found in phases] == [False, True]
 
 
-def test_a_callback_that_takes_time_appears_under_its_name(traced, tmp_path):
+def test_a_callback_that_takes_time_appears_under_its_name(traced, tmp_path, clock):
     class Uploader(transformers.TrainerCallback):
         def on_step_end(self, *args, **kwargs):
-            time.sleep(0.1)
+            clock.sleep(0.1)
 
     tiny.sft(tmp_path, max_steps=5, trainer={"callbacks": [Uploader()]}).train()
     seconds = {(phase["phase"], phase["target"]): phase["seconds"] for phase in result_of(traced)["phases"]}
     assert seconds["callback", "Uploader"] >= 0.1 > seconds["unexplained", None]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("grows", [True, False])
-def test_a_logger_that_gets_slower(traced, grows):
+def test_a_lightning_logger_has_a_span_by_its_name(traced, clock):
     import lightning
 
-    class Diary(lightning.pytorch.loggers.Logger):
-        name, version, calls = "diary", 0, itertools.count()
+    from tests.jobs.slow_trainers import QUIET, Diary, Regression, batches
 
-        def log_hyperparams(self, params):
-            pass
-
+    class Slow(Diary):
         def log_metrics(self, metrics, step=None):
-            time.sleep(0.008 * next(self.calls) * grows)
+            clock.sleep(0.1)  # A quick one leaves no span.
 
-    class Net(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.layer = torch.nn.Linear(2, 1)
-
-        def training_step(self, batch):
-            self.log("loss", loss := self.layer(batch).sum())
-            return loss
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters())
-
-    quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", logger=Diary(), log_every_n_steps=1, **quiet)
-    trainer.fit(Net(), torch.utils.data.DataLoader(torch.ones(36, 2)))
-    found = of_kind(result_of(traced), "drift")
-    assert [("Diary" in f["summary"], f["code"]["function"]) for f in found] == [(True, "log_metrics")] * grows
+    trainer = lightning.Trainer(max_epochs=1, logger=Slow(0), log_every_n_steps=1, enable_progress_bar=False, **QUIET)
+    trainer.fit(Regression(), batches(3))
+    assert [step.one("callback Slow").parent.name for step in traced().steps()] == ["log"] * 3
 
 
-@pytest.mark.untimed
 @pytest.mark.parametrize("healthy", [False, True])
 def test_completions_that_never_end_and_rewards_that_never_differ(traced, tmp_path, healthy):
     def grade(completions, **_):
@@ -128,12 +84,17 @@ def test_completions_that_never_end_and_rewards_that_never_differ(traced, tmp_pa
 
     policy = tiny.model()
     policy.lm_head.bias = torch.nn.Parameter(torch.tensor([-50, 3.0 if healthy else -50] + [0.0] * 14))
-    tiny.grpo(tmp_path, [grade], policy, max_steps=4, max_completion_length=12).train()
-    kinds = {finding["kind"] for finding in result_of(traced)["findings"]}
-    assert kinds & {"truncation", "no_signal"} == (set() if healthy else {"truncation", "no_signal"})
+    tiny.grpo(
+        tmp_path,
+        [grade],
+        policy,
+        trainer={"train_dataset": tiny.prompts(length=12)},
+        max_steps=4,
+        max_completion_length=12,
+    ).train()
+    assert kinds(result_of(traced)) == ([] if healthy else ["truncation", "no_signal"])
 
 
-@pytest.mark.untimed
 @pytest.mark.parametrize("bad_step", [4, None])
 def test_the_first_step_whose_loss_is_not_finite(traced, bad_step):
     model = torch.nn.Linear(2, 1)
@@ -141,4 +102,4 @@ def test_the_first_step_whose_loss_is_not_finite(traced, bad_step):
     for number in range(1, 8):
         (model(torch.ones(2)) / (number != bad_step)).backward()
         optimizer.step()
-    assert [finding["step"] for finding in of_kind(result_of(traced), "nan")] == [4] * bool(bad_step)
+    assert [(f["kind"], f["step"]) for f in result_of(traced)["findings"]] == [("nan", 4)] * bool(bad_step)

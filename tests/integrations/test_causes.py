@@ -1,94 +1,84 @@
-"""Real jobs: the first finding names the cause, and nothing of the kind is said once it is fixed."""
-
-import time
+"""What real loops leave in the record, from which the report names a cause. tests/recorded judges the findings."""
 
 import pytest
 import torch
+from torch import nn
 
-from otel_train import span, step
+import otel_train
 from tests.jobs import slow
 from tests.support import tiny
-from tests.support.devices import Simulated
-from tests.support.processes import cli, report
-
-pytestmark = pytest.mark.slow
-ABOUT_CODE = ("hotspot", "contention", "setting", "housekeeping", "data_starvation", "slow_reward")
+from tests.support.sampling import until_sampled
 
 
-def causes(traced):
-    traced()
-    return [finding for finding in report(traced.folder)["findings"] if finding["kind"] in ABOUT_CODE]
+def anomaly_detection(fixed):
+    with torch.autograd.set_detect_anomaly(not fixed):
+        slow.train(nn.Linear(4, 4), torch.ones(3, 4))
+
+
+def dense_embedding(fixed):
+    model = nn.Sequential(nn.Embedding(200_000, 64, sparse=fixed), nn.Linear(64, 64))
+    slow.train(model, torch.ones(3, 4, dtype=torch.long))
+
+
+def workers_start(fixed):
+    loader = torch.utils.data.DataLoader(torch.ones(2, 4), num_workers=1, persistent_workers=fixed)
+    slow.train(nn.Linear(4, 4), (batch for _ in range(3) for batch in loader))
+
+
+def no_kv_cache(fixed):
+    model = tiny.model()
+    for _ in range(3):
+        with otel_train.step():
+            model.generate(torch.full((1, 2), 3), max_new_tokens=2, use_cache=fixed)
 
 
 @pytest.mark.parametrize("fixed", [False, True], ids=["slow", "fixed"])
 @pytest.mark.parametrize(
-    ("job", "kind", "function", "words"),
+    ("job", "setting"),
     [
-        (slow.table_in_forward, "hotspot", "position_table", "under forward"),
-        (slow.mask_by_element, "hotspot", "causal_mask", "whole batch"),
-        (slow.copy_between_steps, "hotspot", "keep_a_copy", "copy.deepcopy"),
-        (slow.slow_rows, "data_starvation", "read_row", "num_workers"),
-        (slow.slow_rows_in_a_forked_worker, "data_starvation", "read_row", "its workers"),
-        (slow.slow_rows_in_a_spawned_worker, "data_starvation", "read_row", "its workers"),
-        (slow.workers_restart, "setting", "open_index", "persistent_workers=True"),
-        (slow.anomaly_detection, "setting", None, "set_detect_anomaly"),
-        (slow.frequent_evaluation, "housekeeping", "validate", "in 4 of 14 steps"),
-        (slow.dense_embedding, "setting", None, "sparse=True"),
-        (slow.sliced_in_a_loop, "setting", ..., "unbind()"),
+        (anomaly_detection, "detect_anomaly"),
+        (dense_embedding, "dense_embedding"),
+        (slow.sliced_in_a_loop, "sliced_in_a_loop"),
+        (workers_start, "workers_start"),
+        (no_kv_cache, "no_kv_cache"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_a_plain_loop(traced, job, kind, function, words, fixed):
+def test_a_slow_setting_is_noted_on_the_spans_that_ran_under_it(traced, job, setting, fixed):
     job(fixed)
-    found = causes(traced)
-    assert [finding["kind"] for finding in found] == ([] if fixed else [kind])
+    later = [span for span in traced() if span["train.step"] > 1 and "train.setting" in span]
+    assert {span["train.setting"] for span in later} == (set() if fixed else {setting})
+
+
+class Calling(nn.Linear):
+    def __init__(self, function):
+        super().__init__(4, 4)
+        self.function = function
+
+    def forward(self, values):
+        self.function()
+        return super().forward(values)
+
+
+@pytest.mark.real_clock
+@pytest.mark.parametrize(
+    ("function", "stack"),
+    [
+        (slow.position_table, r"forward;own;.*position_table \("),
+        (lambda: slow.causal_mask(100), r"forward;own;\(tensor loop\);.*causal_mask \("),
+        (lambda: nn.functional.linear(torch.ones(700, 700), torch.ones(700, 700)), "forward;model;"),
+    ],
+    ids=["Python", "a tensor loop", "a layer"],
+)
+def test_a_sample_inside_the_model_says_whether_it_is_the_models_work(traced, function, stack):
+    model = Calling(function)
+    assert until_sampled(traced, lambda: model(torch.ones(4)), stack)
+
+
+@pytest.mark.real_clock
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_a_workers_stack_reaches_the_trainers_record_and_the_worker_leaves_no_file(traced, method):
+    loader = torch.utils.data.DataLoader(slow.Rows(0.1, 10**6), None, num_workers=1, multiprocessing_context=method)
+    batches = (batch for _ in range(1) for batch in loader)  # The worker starts in the first step.
+    assert until_sampled(traced, lambda: next(batches), r"data;worker;time.sleep;.*read_row \(")
     assert len(list(traced.folder.glob("*/*.state"))) == 1
-    for finding in found:
-        assert words in f"{finding['summary']} {finding['advice']}"
-        assert function in (..., finding["code"] and finding["code"]["function"])
-
-
-@pytest.mark.parametrize("use_cache", [False, True])
-def test_generating_with_no_cache(traced, use_cache):
-    model, prompts = tiny.model(), torch.full((4, 64), 3)
-    optimizer = torch.optim.SGD(model.parameters())
-    for _ in range(4):
-        ids = model.generate(prompts, min_new_tokens=16, max_new_tokens=16, use_cache=use_cache)
-        model(ids, labels=ids).loss.backward()
-        optimizer.step()
-    assert ["use_cache=True" in finding["advice"] for finding in causes(traced)] == [True] * (not use_cache)
-
-
-def test_a_trainers_reward_is_named_in_the_text_and_its_healthy_model_is_not(traced, tmp_path):
-    def run_tests():
-        time.sleep(0.3)
-
-    def correct(completions, **_):
-        run_tests()
-        return [0.0] * len(completions)
-
-    tiny.grpo(tmp_path, [correct], max_steps=6).train()
-    assert [(finding["kind"], finding["code"]["function"]) for finding in causes(traced)] == [
-        ("slow_reward", "run_tests")
-    ]
-    text = " ".join(cli("report", traced.folder).split())
-    assert "reward correct: run_tests (test_causes.py:" in text.partition("Top functions")[2]
-
-
-@pytest.mark.parametrize("host_work", [0, 0.1], ids=["waits", "works"])
-def test_a_line_that_only_waits_for_the_device_is_no_hotspot(traced, monkeypatch, host_work):
-    def read_the_loss():
-        npu.synchronize()
-
-    def score_on_the_host():
-        time.sleep(host_work)
-
-    monkeypatch.setattr(torch, "npu", npu := Simulated(), raising=False)
-    traced.start(device="npu")
-    for _ in range(12):
-        with step():
-            with span("forward"):
-                npu.launch(0.1)
-            read_the_loss()
-            score_on_the_host()
-    assert [finding["code"]["function"] for finding in causes(traced)] == ["score_on_the_host"] * bool(host_work)

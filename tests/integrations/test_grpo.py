@@ -2,7 +2,6 @@ import asyncio
 import copy
 import functools
 import pickle
-import time
 from itertools import pairwise
 
 import peft
@@ -66,16 +65,20 @@ def test_tokens_are_those_the_reward_sees_and_flops_are_torchs(traced, tmp_path)
         assert forward["train.tokens.loss"] == sum(lengths)
 
 
-def test_each_kind_of_reward_gets_a_span_by_name_with_its_scores(traced, tmp_path):
+def test_each_kind_of_reward_gets_a_span_by_name_with_its_scores(traced, tmp_path, clock):
+    other_has_begun = asyncio.Event()
+
     def scaled(completions, factor, **_):
         return [factor * i for i in range(len(completions))]
 
     async def slow(completions, **_):
-        await asyncio.sleep(0.1)
+        await other_has_begun.wait()
         return [None, 2.0, None, 4.0]
 
     async def slower(completions, **_):
-        await asyncio.sleep(0.2)
+        other_has_begun.set()
+        await asyncio.sleep(0)
+        clock.sleep(0.2)
         return [None] * 4
 
     class Grader:
@@ -142,7 +145,7 @@ def test_a_subclass_keeps_its_spans_and_its_own_profiling_blocks_become_spans(tr
     class Mine(trl.GRPOTrainer):
         def compute_loss(self, model, inputs, **_):
             with profiling_context(self, "my.penalty"):
-                time.sleep(0.02)
+                pass
             return self._compute_loss(model, inputs)
 
         def _calculate_rewards(self, *arguments):
@@ -151,7 +154,6 @@ def test_a_subclass_keeps_its_spans_and_its_own_profiling_blocks_become_spans(tr
     tiny.grpo(tmp_path, kind=Mine, max_steps=1).train()
     step = traced().one("rank 0")
     assert step.one("forward").outline == ["my.penalty"]
-    assert step.one("my.penalty").seconds >= 0.02
     assert step.one("reward length")["train.reward.count"] == 4
     assert "\n  my.penalty " in cli("report", traced.folder)
 
@@ -207,9 +209,9 @@ def test_nothing_is_left_on_the_users_objects(tmp_path, traced):
     assert keys(with_tracing) == keys(without)
 
 
-def test_the_report_fits_100_columns_and_its_shares_add_up(traced, tmp_path):
+def test_the_report_fits_100_columns_and_its_shares_add_up(traced, tmp_path, clock):
     def slow(completions, **_):
-        time.sleep(0.2)
+        clock.sleep(0.2)
         return [0.0] * len(completions)
 
     slow.__name__ = "[red]a_very_long_name" + "_indeed" * 20
@@ -217,9 +219,10 @@ def test_the_report_fits_100_columns_and_its_shares_add_up(traced, tmp_path):
     traced()
     text, result = cli("report", traced.folder), report(traced.folder)
     assert max(map(len, text.splitlines())) <= 100
-    assert all(word in text for word in ("[red]a_very", "unexplained", "median", "p95", "TFLOP/s", "tokens/s", "RLHF"))
+    for word in ("[red]a_very", "unexplained", "median", "p95", "TFLOP/s", "tokens/s", "RLHF"):
+        assert word in text, text
     assert sum(phase["share"] for phase in result["phases"] if not phase["inside"]) == pytest.approx(1)
     (dominant,) = (finding for finding in result["findings"] if finding["kind"] == "slow_reward")
-    assert (dominant["target"], dominant["seconds"]) == (slow.__name__, pytest.approx(0.2, rel=0.2))
+    assert (dominant["target"], dominant["seconds"]) == (slow.__name__, pytest.approx(0.2, abs=0.001))
     assert [stage["name"] for stage in result["stages"]] == ["end to end", "generation", "scoring", "training"]
     assert result["parameters"] == {"policy": tiny.model().num_parameters()}

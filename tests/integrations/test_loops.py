@@ -3,7 +3,6 @@
 import gc
 import io
 import pickle
-import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -187,15 +186,15 @@ def test_manual_steps_replace_the_detected_ones(traced):
     assert [(step["train.step"], step.outline) for step in steps] == [(1, PLAIN * 2), (2, PLAIN * 2)]
 
 
-def test_the_tail_is_no_step_and_idle_time_at_the_end_is_in_none(traced):
+def test_the_tail_is_no_step_and_idle_time_at_the_end_is_in_none(traced, clock):
     model, optimizer = learner()
     learn(model, optimizer)
     learn(model)
-    time.sleep(0.5)
+    clock.sleep(0.5)
     found = traced()
     assert len(found.steps()) == len(found.named("step")) == 1
     assert found.one("tail").outline == ["forward", "backward"]
-    assert found.one("tail").seconds < 0.4
+    assert found.one("tail").seconds < 0.01
 
 
 def test_an_optimizer_from_before_instrument_is_found_and_a_resumed_one_continues(traced):
@@ -233,10 +232,10 @@ def test_each_way_of_saving_is_one_checkpoint_and_pickling_is_none(traced, tmp_p
     assert [step.one("checkpoint").outline for step in steps] == [[]] * len(saves)
 
 
-def test_a_checkpoint_lasts_from_opening_its_file_to_closing_it(traced, tmp_path):
+def test_a_checkpoint_lasts_from_opening_its_file_to_closing_it(traced, tmp_path, clock):
     class SlowToFlush(io.BytesIO):
         def flush(self):
-            time.sleep(0.2)
+            clock.sleep(0.2)
 
     model, optimizer = learner()
     learn(model, optimizer)
@@ -255,13 +254,19 @@ def test_a_checkpoint_lasts_from_opening_its_file_to_closing_it(traced, tmp_path
     assert torch.load(io.BytesIO(saved.getvalue())).tolist() == [1, 1]
 
 
-def test_a_gc_pause_is_a_span_and_a_finding(traced):
+def test_a_gc_pause_is_a_span_and_a_finding(traced, clock):
+    class SlowToFree:
+        def __del__(self):
+            clock.sleep(0.1)
+
     model, optimizer = learner()
-    model.heap = [[] for _ in range(2_000_000)]
     for _ in range(3):
         learn(model, optimizer)
+        garbage = SlowToFree()
+        garbage.cycle = garbage
+        del garbage
         gc.collect()
-    assert all(step.find("gc") for step in traced().steps())
+    assert [len(step.find("gc")) for step in traced().steps()] == [1, 1, 1]
     assert report(traced.folder)["findings"][0]["kind"] == "gc"
 
 
@@ -383,7 +388,6 @@ if __name__ == "__main__":
 
 
 @pytest.mark.slow
-@pytest.mark.untimed
 def test_forked_and_spawned_workers_work_and_leave_no_files(tmp_path):
     (tmp_path / "train.py").write_text(WORKERS)
     python("import runpy; runpy.run_path('train.py', run_name='__main__')", tmp_path, OTEL_TRAIN=1)

@@ -2,7 +2,6 @@
 
 import inspect
 import pickle
-import time
 
 import pytest
 import torch
@@ -48,9 +47,9 @@ def test_a_hook_cannot_swallow_or_alter_the_users_exception(traced):
     assert [entry.name for entry in caught.traceback][1:] == ["traced"]
 
 
-def test_the_time_in_a_hook_is_charged_to_its_own_step(traced):
+def test_the_time_in_a_hook_is_charged_to_its_own_step(traced, clock):
     def slow(recorder, call):
-        time.sleep(call.args[0])
+        clock.sleep(call.args[0])
         yield
 
     for seconds in (0, 0.4, 0, 0):  # The last three are written together.

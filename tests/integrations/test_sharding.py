@@ -8,17 +8,15 @@ import torch
 
 import otel_train
 from otel_train import span, step
-from tests.support.devices import Simulated
 
 
 @pytest.fixture
-def npu(monkeypatch):
+def npu(npu, monkeypatch):
     """With two ranks, whose all-gather takes 0.4 s on whichever stream is current."""
-    monkeypatch.setattr(torch, "npu", device := Simulated(), raising=False)
-    monkeypatch.setattr(torch.distributed, "all_gather_into_tensor", lambda *_: device.launch(0.4))
+    monkeypatch.setattr(torch.distributed, "all_gather_into_tensor", lambda *_: npu.launch(0.4))
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    return device
+    return npu
 
 
 @pytest.mark.parametrize(("overlap", "exposed"), [(0.1, 0.3), (0.5, 0)])
@@ -33,7 +31,7 @@ def test_only_the_communication_that_compute_waits_for_is_a_wait(npu, traced, ov
         npu.compute.wait_stream(npu.side)
     rank = traced().one("rank 0")
     assert rank.one("forward").outline == ["wait stream"]
-    assert (rank["train.wait.seconds"], rank["train.own.seconds"]) == pytest.approx((exposed, overlap), abs=0.08)
+    assert (rank["train.wait.seconds"], rank["train.own.seconds"]) == pytest.approx((exposed, overlap), abs=0.001)
     assert not npu.host_waits
 
 

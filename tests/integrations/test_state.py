@@ -10,10 +10,7 @@ import transformers
 
 from otel_train import span
 from tests.support import oracle, spans, tiny
-from tests.support.devices import Simulated
 from tests.support.processes import report
-
-pytestmark = pytest.mark.untimed
 
 IDS = [2, 3, 4, 5]
 
@@ -72,7 +69,7 @@ def test_a_model_or_an_optimizer_that_dies_runs_no_python_of_ours(traced):
     )
 
 
-def test_a_forked_worker_never_touches_the_device(traced, monkeypatch):
+def test_a_forked_worker_never_touches_the_device(traced, npu):
     class Data(torch.utils.data.Dataset):
         def __len__(self):
             return 2
@@ -82,12 +79,11 @@ def test_a_forked_worker_never_touches_the_device(traced, monkeypatch):
             with span("decode"):
                 return torch.tensor([npu.events - before, os.getpid()], dtype=torch.float64)
 
-    monkeypatch.setattr(torch, "npu", npu := Simulated(), raising=False)
     traced.start(device="npu")
     model, seen = torch.nn.Linear(2, 2).double(), []
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
     for _ in range(2):
-        for batch in torch.utils.data.DataLoader(Data(), num_workers=1, multiprocessing_context="fork", timeout=60):
+        for batch in torch.utils.data.DataLoader(Data(), num_workers=1, multiprocessing_context="fork"):
             model(batch).sum().backward()
             optimizer.step()
             seen += batch.tolist()

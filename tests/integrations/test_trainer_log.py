@@ -1,15 +1,11 @@
 """OTEL_TRAIN_LOG, read back from real TensorBoard files."""
 
-import time
-
 import lightning
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support import tiny
-
-pytestmark = pytest.mark.untimed
 
 
 def scalars(folder):
@@ -20,7 +16,6 @@ def scalars(folder):
 
 def train_with_trainer(folder):
     def judge(completions, **_):
-        time.sleep(0.05)
         return [float(len(text)) for text in completions]
 
     judge.__name__ = "<judge>"

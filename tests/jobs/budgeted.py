@@ -2,10 +2,12 @@
 
 import os
 import sys
-import time
 
 import torch
 import torch.distributed as dist
+
+from tests.jobs import sleep
+from tests.jobs.faults import hang
 
 FAULT, RANK = sys.argv[1], int(os.environ["RANK"])
 AT = 377  # Times the golden ratio, it is just short of a whole number.
@@ -14,7 +16,7 @@ AT = 377  # Times the golden ratio, it is just short of a whole number.
 def stumble():
     if FAULT == "crash":
         raise KeyError
-    time.sleep(1.5 if FAULT == "slow" else 1000)
+    hang() if FAULT == "hang" else sleep(1.5)
 
 
 dist.init_process_group("gloo")
@@ -22,7 +24,7 @@ model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
 optimizer = torch.optim.SGD(model.parameters(), lr=0)
 for number, batch in enumerate(torch.utils.data.DataLoader(torch.ones(700, 4)), 1):
     loss = model(batch).sum()
-    time.sleep(0.002)
+    sleep(0.002)
     if (number, RANK) == (AT, 1):
         stumble()
     loss.backward()

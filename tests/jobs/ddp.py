@@ -4,11 +4,15 @@ import contextlib
 import os
 import sys
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
+import otel_train
+from otel_train.clock import clock
+from tests.jobs import sleep
 from tests.jobs.faults import cause
 
 options = dict(argument.split("=") for argument in sys.argv[1:] if "=" in argument and not argument.startswith("-"))
@@ -48,16 +52,17 @@ class SGD(torch.optim.SGD):
 
 class SlowToSave:
     def __reduce__(self):
-        time.sleep(float(options["saving"]))
+        sleep(float(options["saving"]))
         return dict, ()
 
 
-if skew := float(options.get("skew", 0)) * rank:
-    wall, wall_ns = time.time, time.time_ns
-    time.time, time.time_ns = lambda: wall() + skew, lambda: wall_ns() + int(skew * 1e9)
 if "skew" in options:
-    __import__("otel_train").instrument()
+    # This rank's host has a wall clock that is wrong.
+    wall, skew = clock.wall_nanoseconds, int(float(options["skew"]) * rank * 1e9)
+    clock.wall_nanoseconds = lambda: wall() + skew
+    otel_train.instrument()
 if restarts:
+    sleep(1)  # Each process's manual clock starts from the same time, and this attempt is the later one.
     # Gloo would take the first attempt's addresses from the launcher's store.
     store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
     for key in store.list_keys() if rank == 0 else ():
@@ -82,6 +87,11 @@ for step in range(1, int(options.get("steps", 6)) + 1):
     optimizer.step()
     if "saving" in options and rank == 0 and step % 2:
         torch.save(SlowToSave(), "model.pt")
-    time.sleep(float(options.get("pace", 0)))
+    sleep(float(options.get("pace", 0)))
+    if step == int(options.get("pause_after", 0)):
+        Path("paused").touch()
+        while not Path("resume").exists():
+            time.sleep(0.01)
+        otel_train.flush()  # It also looks for a request for a profile.
 dist.barrier()
 dist.destroy_process_group()

@@ -1,23 +1,22 @@
 """Two pipeline stages, in which sleeps stand for the device. Each case is a run of its own."""
 
-import time
-
 import torch
 from torch.distributed import pipelining
 
 import otel_train
+from tests.jobs import sleep
 
 
 class Work(torch.autograd.Function):
     @staticmethod
     def forward(context, values, seconds):
         context.seconds = seconds
-        time.sleep(seconds)
+        sleep(seconds)
         return values.clone()
 
     @staticmethod
     def backward(context, gradient):
-        time.sleep(2 * context.seconds)
+        sleep(2 * context.seconds)
         return gradient, None
 
 

@@ -28,7 +28,7 @@ def train(name, trainer="grpo", phase=None, rank=1, fault=0.0, at=None, steps=5,
 
     def judge(completions, **_):
         strike("reward")
-        return [0.0] * len(completions)
+        return [index / 10 for index in range(len(completions))]
 
     async def remote(completions, **_):
         await asyncio.to_thread(strike, "async reward")
@@ -77,6 +77,8 @@ def train(name, trainer="grpo", phase=None, rank=1, fault=0.0, at=None, steps=5,
     options = {"max_steps": steps, "logging_steps": 1, "ddp_backend": "gloo", "ddp_find_unused_parameters": False} | (
         options or {}
     )
+    # Texts of one length need no padding, which would be a finding of its own.
+    given["train_dataset"] = tiny.prompts(length=6) if trainer == "grpo" else tiny.texts(length=8)
     if trainer == "grpo":
         job = tiny.grpo(
             folder, [tiny.length, judge, remote], model, trainer=given, **options | {"max_completion_length": 4}

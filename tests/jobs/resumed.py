@@ -3,11 +3,12 @@
 import os
 import signal
 import sys
-import time
+from pathlib import Path
 
 import torch
 import transformers
 
+from tests.jobs import sleep
 from tests.support import tiny
 
 resumes = "resume" in sys.argv
@@ -16,13 +17,13 @@ resumes = "resume" in sys.argv
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
         for index in range(100):
-            time.sleep(0.9 * (resumes and index < 5))
+            sleep(0.9 * (resumes and index < 5))
             yield {"input_ids": torch.arange(8), "labels": torch.arange(8)}
 
 
 class Preempted(transformers.Trainer):
     def training_step(self, *args, **kwargs):
-        time.sleep(0.15)
+        sleep(0.15)
         if self.state.global_step == 9 and not resumes:
             os.kill(os.getpid(), signal.SIGKILL)
         return super().training_step(*args, **kwargs)
@@ -31,4 +32,4 @@ class Preempted(transformers.Trainer):
 options = tiny.QUIET | {"save_strategy": "steps", "save_steps": 5, "max_steps": 12, "per_device_train_batch_size": 1}
 arguments = transformers.TrainingArguments("private-folder", **options)
 Preempted(tiny.model(), arguments, train_dataset=Stream()).train(resume_from_checkpoint=resumes)
-print(time.time())
+Path("trained").touch()

@@ -65,7 +65,7 @@ gc.collect()
 gc.freeze()
 gc.set_threshold(20)
 answers = {kind.__name__: raising(kind) for kind in (KeyboardInterrupt, SystemExit, TimeoutError, ValueError)}
-answers["flush"] = lambda: otel_train.flush(5) or sys.exit(1)
+answers["flush"] = lambda: otel_train.flush() or sys.exit(1)
 results = {
     f"{work.__name__}-{name}": storm(f"{work.__name__}-{name}", work, answer)
     for work in (detected, marked)

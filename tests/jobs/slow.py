@@ -1,11 +1,16 @@
 """Plain loops with one cause of slowness each, of kinds that users report. `fixed` takes the cause out."""
 
 import copy
+import gc
 import math
 import time
 
 import torch
 from torch import nn
+
+import otel_train
+from tests.jobs import run_each, with_twins
+from tests.support.devices import Simulated
 
 
 def train(model, batches, after_step=lambda: None, optimizer=None):
@@ -143,3 +148,49 @@ def sliced_in_a_loop(fixed):
             return torch.stack(steps).tanh()
 
     train(Net(1, 256), torch.ones(12, 64, 96, 256))
+
+
+def no_kv_cache(fixed):
+    from tests.support import tiny  # A spawned worker imports this module too, and would be slow to start.
+
+    model, prompts = tiny.model(), torch.full((4, 64), 3)
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(4):
+        ids = model.generate(prompts, min_new_tokens=16, max_new_tokens=16, use_cache=fixed)
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+
+
+def read_the_loss():
+    torch.npu.synchronize()
+
+
+def score_on_the_host(seconds):
+    time.sleep(seconds)
+
+
+def host_work_after_a_read(fixed):
+    """On the simulated device. Both twins have a line that only waits for it."""
+    torch.npu = Simulated()
+    otel_train.instrument(device="npu")
+    for _ in range(12):
+        with otel_train.step():
+            with otel_train.span("forward"):
+                torch.npu.launch(0.1)
+            read_the_loss()
+            score_on_the_host(0 if fixed else 0.1)
+    otel_train.uninstrument()
+    del torch.npu
+
+
+def much_garbage(fixed):
+    heap = [[] for _ in range(2_000_000)]
+    train(nn.Linear(4, 4), torch.ones(3, 4), lambda: fixed or gc.collect())
+    del heap
+
+
+if __name__ == "__main__":
+    in_code = table_in_forward, mask_by_element, copy_between_steps, host_work_after_a_read, frequent_evaluation
+    in_data = slow_rows, slow_rows_in_a_forked_worker, slow_rows_in_a_spawned_worker, workers_restart
+    in_settings = anomaly_detection, dense_embedding, sliced_in_a_loop, no_kv_cache
+    run_each(with_twins(*in_code, *in_data, *in_settings, much_garbage))

@@ -1,12 +1,12 @@
 """ZeRO on two CPU ranks: alone, in a pipeline, or under a trainer."""
 
 import sys
-import time
 from pathlib import Path
 
 import deepspeed
 import torch
 
+from tests.jobs import sleep
 from tests.support import tiny
 
 mode, stage = sys.argv[-2:]
@@ -22,7 +22,7 @@ if mode == "alone":
     model = tiny.model()
     engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)
     if torch.distributed.get_rank() == 1:
-        model.model.norm.register_forward_hook(lambda *_: time.sleep(0.15))
+        model.model.norm.register_forward_hook(lambda *_: sleep(0.15))
     ids = torch.arange(2, 10).repeat(4, 1)
     for _ in range(10):
         engine.backward(engine(ids, labels=ids).loss)

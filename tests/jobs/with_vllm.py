@@ -3,12 +3,12 @@
 import json
 import os
 import sys
-import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 
+from tests.jobs import sleep
 from tests.support import tiny
 
 
@@ -67,7 +67,7 @@ def varlen_attention(queries, keys, values, cu_seqlens_q, cu_seqlens_k, softmax_
 
 
 def unhurried(completion_ids, **_):
-    time.sleep(0.2)
+    sleep(0.2)
     return tiny.length(completion_ids)
 
 

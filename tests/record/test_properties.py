@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
@@ -16,9 +16,9 @@ from otel_train.record.breakdown import break_down
 from otel_train.record.spans import Batch, Event, SpanData, encode
 from tests.support import servers, spans
 
-pytestmark = pytest.mark.untimed
-
-seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
+seeded = settings(
+    derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
 scalars = [st.text(), st.booleans(), st.integers(-(2**63), 2**63 - 1), st.floats(allow_nan=False, allow_infinity=False)]
 attributes = st.dictionaries(
     st.text(min_size=1), st.one_of(*scalars, *(st.lists(kind, max_size=3) for kind in scalars)), max_size=4

@@ -20,8 +20,6 @@ while not Path.home().joinpath("ray/ray_current_cluster").exists():
 for scenario in sys.argv[1:]:
     Path(scenario).mkdir()
     settings = {"OTEL_TRAIN": "1", "OTEL_EXPORTER_OTLP_HEADERS": "authorization=swordfish"}
-    if scenario in ("stuck", "unmarked"):
-        settings["OTEL_TRAIN_HANG_SECONDS"] = "3"
     with open(f"{scenario}/log.txt", "w") as log:
         driver = [sys.executable, "-m", "tests.stacks.on_ray", ADDRESS, scenario]
-        subprocess.run(driver, cwd=scenario, env=os.environ | settings, stdout=log, stderr=log, timeout=150)
+        subprocess.run(driver, cwd=scenario, env=os.environ | settings, stdout=log, stderr=log)

@@ -3,21 +3,32 @@
 import contextlib
 import json
 import os
+import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
+import psutil
 import ray
 
 from otel_train import step
+from otel_train.record import state
+from tests.jobs import sleep
 from tests.stacks import require_offline
+from tests.support import clocks, spans
+from tests.support.processes import until
 
 
 @ray.remote(num_cpus=0)
 class Generator:
-    def sample(self, seconds=0.2):
-        time.sleep(seconds)
+    def sample(self):
+        sleep(0.2)
         return [1.0, 2.0]
+
+    def stick(self, folder):
+        (folder / "planted").touch()
+        time.sleep(3600)
 
     def die(self):
         os.kill(os.getpid(), 9)
@@ -26,7 +37,7 @@ class Generator:
 @ray.remote(num_cpus=1)
 def judge(value, **options):
     assert not options
-    time.sleep(0.6)
+    sleep(0.6)
     return value
 
 
@@ -51,7 +62,7 @@ class Learner:
             update(self.model, self.optimizer, value)
 
 
-def train(around_step, port, pause=0.0):
+def train(around_step, port, between_steps=lambda actors: None):
     generator, learners = Generator.remote(), [Learner.remote(rank, port) for rank in range(2)]
     ray.get([learner.__ray_ready__.remote() for learner in learners])
     for number in range(5):
@@ -59,19 +70,40 @@ def train(around_step, port, pause=0.0):
             values = ray.get(generator.sample.remote())
             scores = ray.get([judge.remote(value) for value in values])
             ray.get([learner.learn.remote(scores) for learner in learners])
-        time.sleep(pause * (number == 2))
+        if number == 2:
+            between_steps([generator, *learners])
     return [generator, *learners]
+
+
+def pids_of(actors):
+    return ray.get([actor.__ray_call__.remote(lambda _: os.getpid()) for actor in actors])
+
+
+def let_time_pass(seconds, pids=()):
+    if isinstance(clocks.current, clocks.ManualClock):
+        clocks.current.advance(seconds, pids)
+
+
+def runs_folder():
+    return Path(os.environ.get("OTEL_TRAIN_DIR", "otel-train-runs"))
 
 
 def marked():
     Path("variables.json").write_text(json.dumps(ray.get_runtime_context().runtime_env["env_vars"]))
-    for actor in train(step, 29701):
+    actors = train(step, 29701)
+    # The workers that ran the tasks cannot be asked to write what they have. Ray gives them half a second.
+    until(lambda: let_time_pass(0.2) or len(spans.read(runs_folder()).named("call judge")) == 10)
+    for actor in actors:
         ray.kill(actor)
 
 
 def unmarked():
-    """Its actors are idle for longer than the hang threshold, and end with the driver."""
-    return train(contextlib.nullcontext, 29702, pause=4)
+    """Its actors are idle for longer than the hang threshold. One gets SIGTERM, and the rest end with the driver."""
+    actors = train(contextlib.nullcontext, 29702, lambda actors: let_time_pass(400, pids_of(actors)))
+    (generator,) = map(psutil.Process, pids_of(actors[:1]))
+    generator.terminate()
+    generator.wait()
+    return actors[1:]
 
 
 def fail_in_third_step(call):
@@ -79,15 +111,27 @@ def fail_in_third_step(call):
     ray.get(generator.__ray_ready__.remote())
     for number in (1, 2, 3):
         with step():
-            ray.get(call(generator) if number == 3 else generator.sample.remote(), timeout=7)
+            call(generator) if number == 3 else ray.get(generator.sample.remote())
 
 
 def dies():
-    fail_in_third_step(lambda generator: generator.die.remote())
+    fail_in_third_step(lambda generator: ray.get(generator.die.remote()))
 
 
 def stuck():
-    fail_in_third_step(lambda generator: generator.sample.remote(100))
+    def give_up_after_a_hang(pids):
+        until(Path("planted").exists)
+        until(lambda: any("wait Generator.stick" in state.read(path).open for path in runs_folder().glob("*/*.state")))
+        let_time_pass(400, pids)
+        clocks.current.skip_waits()  # At the exit, the stuck actor will not answer.
+        os.kill(os.getpid(), signal.SIGINT)
+
+    def wait_in_vain(generator):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Thread(target=give_up_after_a_hang, args=[pids_of([generator])]).start()
+        ray.get(generator.stick.remote(Path.cwd()))
+
+    fail_in_third_step(wait_in_vain)
 
 
 def ray_train():

@@ -33,7 +33,7 @@ rows = [
     for index in range(16)
 ]
 pandas.DataFrame(rows).to_parquet("train.parquet")
-pandas.DataFrame(rows[1:3]).to_parquet("validation.parquet")
+pandas.DataFrame(rows[:2]).to_parquet("validation.parquet")
 
 SETTINGS = {
     "ray_kwargs.ray_init": {

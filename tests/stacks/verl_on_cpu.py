@@ -5,11 +5,12 @@ import functools
 import importlib
 import os
 import sys
-import time
 
 import torch
 from verl.plugin import platform
 from verl.plugin.platform.platform_cuda import PlatformCUDA
+
+from tests.jobs import sleep
 
 sys.modules["trl"] = None  # verl uses TRL if it finds one, and fails on the main environment's, which is too new.
 
@@ -60,8 +61,8 @@ def set_up_trainer():
 
     @functools.wraps(forward)
     def slow_on_rank_1(*args, **kwargs):
-        if torch.is_grad_enabled() and os.environ["RANK"] == "1":
-            time.sleep(0.5)
+        if torch.is_grad_enabled() and os.environ["RANK"] == "1" and "DELAYS" in os.environ:
+            sleep(0.5)
         return forward(*args, **kwargs)
 
     LlamaForCausalLM.forward = slow_on_rank_1

@@ -1,12 +1,16 @@
-"""The user's part of a verl job: a reward function and a tool, both slow."""
+"""The user's part of a verl job: a reward function and a tool, both slow if DELAYS is set."""
 
-import time
+import os
 
 from verl.tools.function_tool import function_tool
 
+from tests.jobs import sleep
+
+IS_SLOW = "DELAYS" in os.environ
+
 
 def grade(solution_str, **_):
-    time.sleep(2.5)
+    sleep(2.5 * IS_SLOW)
     return float(len(solution_str) % 2)
 
 
@@ -17,5 +21,5 @@ def look_up(word: str) -> str:
     Args:
         word: The word.
     """
-    time.sleep(4)
+    sleep(4 * IS_SLOW)
     return "found"

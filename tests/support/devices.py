@@ -1,31 +1,33 @@
-"""An asynchronous accelerator, simulated: queued work runs later, so the host's clock sees none of it."""
+"""An asynchronous accelerator, simulated: queued work runs later, so the host's clock sees none of it.
+
+It keeps the package's time, and so serves on a manual clock and in real time alike.
+"""
 
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import torch
 from torch.utils.backend_registration import _DummyBackendModule
 
+from otel_train.clock import clock
+
 
 class Stream:
     def __init__(self, device):
-        self._device, self._queue = device, ThreadPoolExecutor(1)
+        self._device, self._free_at = device, 0.0
 
-    def submit(self, work, *arguments):
+    def submit(self, seconds=0.0, not_before=0.0):
+        """Queue work that takes this long, and return the time at which it will be done."""
         self._device.threads.add(threading.get_ident())
-        try:
-            return self._queue.submit(work, *arguments)
-        except RuntimeError:  # At exit, the queue has drained and takes no more.
-            result = work(*arguments)
-            return SimpleNamespace(done=lambda: True, result=lambda: result)
+        self._free_at = max(self._free_at, clock.seconds(), not_before) + seconds
+        return self._free_at
 
     def synchronize(self):
-        self._device.wait(self.submit(int))
+        self._device.wait(self.submit())
 
     def wait_event(self, event):
-        self.submit(event._reached.result)
+        self.submit(not_before=event._done_at)
 
     def wait_stream(self, other):
         event = self._device.Event()
@@ -36,7 +38,7 @@ class Stream:
 class Simulated(_DummyBackendModule):
     """A torch device module."""
 
-    Stream = Stream
+    Stream, kind = Stream, "npu"
 
     def __init__(self, name="Ascend910B3", speed=1.0):
         self.name = name
@@ -44,6 +46,7 @@ class Simulated(_DummyBackendModule):
         self.launches = 0
         self.drains = set()  # After how many launches each came.
         self.threads = set()
+        self.copies = []  # To the host. Each is the time that it is due, its target and its value.
         self.capturing = False
         self.stream = self.compute = Stream(self)
         self.side = Stream(self)
@@ -51,35 +54,44 @@ class Simulated(_DummyBackendModule):
 
         class Event:
             def __init__(self, enable_timing=False):
-                self._reached = None
+                self._done_at = 0.0
 
             def record(self, stream=None):
                 assert not device.capturing
                 device.events += 1
-                self._reached = (stream or device.stream).submit(lambda: time.perf_counter() * speed)
+                self._done_at = (stream or device.stream).submit()
 
             def query(self):
                 assert not device.capturing
                 device.threads.add(threading.get_ident())
-                return self._reached is None or self._reached.done()
+                return device.has_reached(self._done_at)
 
             def elapsed_time(self, end):
                 """As on an NPU, it drains the host's queue of launches, and blocks until both are done."""
                 device.drains.add(device.launches)
-                for event in (self, end):
-                    if not event._reached.done():
-                        device.wait(event._reached)
-                return (end._reached.result() - self._reached.result()) * 1e3
+                if not device.has_reached(both_done := max(self._done_at, end._done_at)):
+                    device.wait(both_done)
+                return (end._done_at - self._done_at) * speed * 1e3
 
         self.Event = Event
 
     def launch(self, seconds):
         self.launches += 1
-        self.stream.submit(time.sleep, seconds)
+        self.stream.submit(seconds)
 
-    def wait(self, pending):
+    def has_reached(self, moment):
+        """The copies that were due by now are made here, since only by asking can the host know of them."""
+        now = clock.seconds()
+        for due, host, value in self.copies:
+            if due <= now:
+                host.fill_(value)
+        self.copies = [copy for copy in self.copies if copy[0] > now]
+        return now >= moment
+
+    def wait(self, moment):
         self.host_waits += 1
-        pending.result()
+        while not self.has_reached(moment):
+            clock.sleep(max(moment - clock.seconds(), 0))
 
     def synchronize(self):
         self.compute.synchronize()
@@ -114,7 +126,8 @@ class Scalar:
 
     def to(self, target, non_blocking=False):
         host = torch.tensor(-1.0)
-        copied = self._module.stream.submit(host.fill_, self._value)
+        copied = self._module.stream.submit()
+        self._module.copies.append((copied, host, self._value))
         if not non_blocking:
             self._module.wait(copied)
         return host
@@ -124,6 +137,7 @@ class Cuda:
     """The real thing, with the same handles."""
 
     threads = host_waits = None
+    kind = "cuda"
 
     def __init__(self):
         torch.cuda._sleep(1000)

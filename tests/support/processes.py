@@ -1,6 +1,7 @@
 """Real processes, and the command line."""
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -19,6 +20,8 @@ from otel_train.cli.main import main
 
 ROOT = Path(__file__).parents[2]
 PATH = f"{ROOT}{os.pathsep}{ROOT / 'tests/site'}"
+TERMINAL = {"COLUMNS": "100"}  # Whatever the width of the one in which the tests run.
+_PORTS = itertools.cycle(range(12_000 + os.getpid() % 100, 28_000, 100))  # Each of pytest's workers has its own.
 
 
 def missing(what):
@@ -31,25 +34,17 @@ def program(name):
     return path or missing(f"{name} is not installed: see docs/development.md")
 
 
-def stacks_python():
-    path = ROOT / ".venv-stacks/bin/python"
-    return path if path.exists() else missing("Ray, verl and the other stacks are not installed: run `make test-all`")
-
-
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Return one below the range from which the kernel hands ports out, so that nothing takes it before it is used."""
+    while True:
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port := next(_PORTS)))
+            return port
 
 
 def environment(**variables):
     base = {name: value for name, value in os.environ.items() if not name.startswith("OTEL_")}
-    return base | {"PYTHONPATH": PATH} | {name: str(value) for name, value in variables.items()}
-
-
-def launcher(ranks, *options, python=sys.executable):
-    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    return [python, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *address, *options]
+    return base | TERMINAL | {"PYTHONPATH": PATH} | {name: str(value) for name, value in variables.items()}
 
 
 @contextlib.contextmanager
@@ -80,10 +75,15 @@ def end(process):
     process.wait()
 
 
-def run(command, cwd, check=True, warnings=0, timeout=400, **variables):
-    result = subprocess.run(
-        list(map(str, command)), cwd=cwd, env=environment(**variables), capture_output=True, text=True, timeout=timeout
-    )
+def run(command, cwd, check=True, warnings=0, **variables):
+    """If the test's time limit strikes, the process and its children are ended."""
+    arguments, pipes = list(map(str, command)), {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(arguments, cwd=cwd, env=environment(**variables), text=True, **pipes) as process:
+        try:
+            output = process.communicate()
+        finally:
+            end(process)
+    result = subprocess.CompletedProcess(arguments, process.returncode, *output)
     assert result.returncode == 0 or not check, result.stdout[-2000:] + result.stderr[-6000:]
     result.warnings = [line for line in result.stderr.splitlines() if "otel-train: warning" in line]
     assert warnings is None or len(result.warnings) == warnings, result.warnings
@@ -94,24 +94,31 @@ def python(code, cwd, **options):
     return run([sys.executable, "-c", code], cwd, **options)
 
 
-def until(probe, seconds=60):
-    deadline = time.monotonic() + seconds
+def until(probe):
+    """Wait for the probe to give something true, and return that. Only the test's own time limit ends the wait."""
     while True:
         with contextlib.suppress(OSError):
             if result := probe():
                 return result
-        assert time.monotonic() < deadline, f"{probe.__code__} stayed false for {seconds} s"
-        time.sleep(0.1)
+        time.sleep(0.02)
 
 
 def cli(*arguments, status=0):
-    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    result = CliRunner(env=TERMINAL).invoke(main, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == status, result.output
     return result.output
 
 
 def report(*paths):
     return json.loads(cli("report", *paths, "--json"))
+
+
+def kinds(result):
+    return [finding["kind"] for finding in result["findings"]]
+
+
+def of_kind(result, kind):
+    return [finding for finding in result["findings"] if finding["kind"] == kind]
 
 
 def faults(result):

@@ -36,7 +36,7 @@ def as_json(message):
 
 
 def get(url):
-    with urllib.request.urlopen(url, timeout=20) as response:
+    with urllib.request.urlopen(url) as response:
         return json.load(response)
 
 
@@ -183,10 +183,18 @@ class Jaeger:
             post = urllib.request.Request(
                 f"{self._collector}/api/traces", body, {"Content-Type": "application/x-thrift"}
             )
-            urllib.request.urlopen(post, timeout=20).close()
+            urllib.request.urlopen(post).close()
 
-    def trace(self, trace_id):
-        return get(f"{self.url}/api/traces/{trace_id}")["data"][0]
+    def whole_trace(self, recorded, step):
+        """Jaeger stores spans some time after it has taken them. Wait until it has as many as were recorded."""
+        trace_id = recorded.steps()[step - 1].trace_id
+        expected = sum(span.trace_id == trace_id for span in recorded)
+
+        def whole():
+            served = get(f"{self.url}/api/traces/{trace_id}")["data"][0]["spans"]
+            return len(served) >= expected and served
+
+        return until(whole)
 
 
 @contextlib.contextmanager

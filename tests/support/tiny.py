@@ -46,8 +46,8 @@ def text(index, length):
     return " ".join(WORDS[2 + (index + at * 3) % 14] for at in range(length))
 
 
-def prompts(count=64):
-    return Dataset.from_list([{"prompt": text(i, 2 + i % 4)} for i in range(count)])
+def prompts(count=64, length=None):
+    return Dataset.from_list([{"prompt": text(i, length or 2 + i % 4)} for i in range(count)])
 
 
 def texts(count=64, length=None):

@@ -1,13 +1,12 @@
 """OTEL_TRAIN_BUDGET."""
 
-import time
-
 import pytest
 import torch
 
 import otel_train
-from tests.support import prometheus, spans, tiny
-from tests.support.processes import faults, launcher, report, run, started, until
+from tests.support import hangs, prometheus, spans, tiny
+from tests.support.launchers import launcher
+from tests.support.processes import report, run, started
 
 JOB = ["-m", "tests.jobs.budgeted"]
 
@@ -23,9 +22,9 @@ def plain_loop(steps, between=lambda number, model: None):
     return model[0].weight.tolist()
 
 
-def test_every_step_is_counted_and_timed_and_few_have_detail(traced, endpoint, tmp_path):
+def test_every_step_is_counted_and_timed_and_few_have_detail(traced, endpoint, tmp_path, clock):
     def between(number, model):
-        time.sleep(0.001)
+        clock.sleep(0.001)
         if number % 100 == 0:
             torch.save(model.state_dict(), tmp_path / "model.pt")
 
@@ -64,11 +63,11 @@ def test_a_trainer_keeps_its_numbers_and_right_figures(traced, tmp_path):
     assert len({(step["train.tokens.real"], step["train.flops"]) for step in detailed}) == 1
 
 
-def test_brief_steps_outlive_the_cap_in_the_history(traced):
+def test_brief_steps_outlive_the_cap_in_the_history(traced, clock):
     traced.start(budget="1%", record_mb=0.05)
     for number in range(20_000):
         with otel_train.step():
-            pass
+            clock.sleep(0.0001)
         if number % 100 == 0:
             otel_train.flush()
     traced()
@@ -76,9 +75,9 @@ def test_brief_steps_outlive_the_cap_in_the_history(traced):
     assert "oldest steps' spans are gone" in report(traced.folder)["notes"][0]
 
 
-def test_steps_that_can_afford_it_all_keep_their_detail(traced):
+def test_steps_that_can_afford_it_all_keep_their_detail(traced, clock):
     traced.start(budget="50%")
-    plain_loop(40, lambda *_: time.sleep(0.02))
+    plain_loop(40, lambda *_: clock.sleep(0.02))
     assert len(traced().steps()) == 40
     assert not any("BUDGET" in note for note in report(traced.folder)["notes"])
 
@@ -96,25 +95,29 @@ def test_a_budget_needs_its_sign(given):
 
 
 @pytest.mark.slow
-def test_ranks_keep_the_same_steps_and_a_slow_one_is_named(tmp_path):
-    run([*launcher(2), *JOB, "slow"], tmp_path, OTEL_TRAIN=1, OTEL_TRAIN_BUDGET="2%")
+def test_ranks_keep_the_detail_of_the_same_steps(tmp_path):
+    run([*launcher(2), *JOB, "slow"], tmp_path, OTEL_TRAIN=1, OTEL_TRAIN_BUDGET="0.1%")
     found, result = spans.read(tmp_path / "otel-train-runs"), report(tmp_path / "otel-train-runs")
     first, second = (
         [s["train.step"] for s in found.named(f"rank {rank}") if "train.brief" not in s.attributes] for rank in (0, 1)
     )
     assert first == second
-    assert (result["steps"], len(first) < 200, faults(result)) == (700, True, [])
-    slow = next(finding for finding in result["findings"] if finding["kind"] == "slow_step")
-    assert (slow["step"], slow["rank"], slow["code"]["function"]) == (377, 1, "stumble")
+    assert (result["steps"], len(first) < 200, 377 in first) == (700, True, False)
+    assert [step["train.step"] for step in found.steps(rank=1) if "train.brief" in step] == [377]
+    # On rank 0's own clock that step was not slow, so it has spans on one rank only. It still counts once.
+    assert [row["step"] for row in otel_train.read(tmp_path / "otel-train-runs").steps] == list(range(1, 701))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", ["crash", "hang"])
-def test_a_crash_or_a_hang_in_a_brief_step_is_blamed_on_its_rank(tmp_path, fault):
-    variables = {"OTEL_TRAIN": 1, "OTEL_TRAIN_BUDGET": "2%", "OTEL_TRAIN_HANG_SECONDS": 3}
-    with started([*launcher(2), *JOB, fault], tmp_path, **variables) as job:
-        until(lambda: job.poll() is not None or "possible hang: Rank 1" in job.log.read_text())
-        time.sleep(1)
+def test_a_crash_or_a_hang_in_a_brief_step_is_blamed_on_its_rank(tmp_path, clock, fault):
+    with started([*launcher(2), *JOB, fault], tmp_path, OTEL_TRAIN=1, OTEL_TRAIN_BUDGET="0.1%") as job:
+        if fault == "hang":
+            ranks = hangs.until_planted(tmp_path, sees_waits=False)
+            clock.advance(310, hangs.pids_of(ranks))
+            assert "possible hang: Rank 1" in job.log.read_text()
+        else:
+            job.wait()
         finding = report(tmp_path / "otel-train-runs")["findings"][0]
     assert (finding["kind"], finding["rank"], finding["step"]) == (fault, 1, 377)
     assert "in stumble" in finding["stack"]

@@ -10,8 +10,6 @@ import torch
 from otel_train import span
 from tests.support import spans
 
-pytestmark = pytest.mark.untimed
-
 WORDS = "CUDA error: the secret prompt"
 
 

@@ -1,33 +1,42 @@
 """Work after the last step does not stretch it."""
 
+import gc
 import io
-import time
 
 import pytest
 import torch
 
 from otel_train import span
+from otel_train.clock import clock
 from tests.support.processes import report
 
 
+class SlowToFree:
+    def __del__(self):
+        clock.sleep(0.1)
+
+
 def collect_garbage_later():
-    time.sleep(0.6)
-    return [[] for _ in range(1_000_000)]
+    clock.sleep(0.6)
+    garbage = SlowToFree()
+    garbage.cycle = garbage
+    del garbage
+    gc.collect()
 
 
 def save_later():
-    time.sleep(0.6)
+    clock.sleep(0.6)
     torch.save({}, io.BytesIO())
 
 
 @span("export")
 def work_in_a_new_span():
-    time.sleep(0.6)
+    clock.sleep(0.6)
 
 
 def leave_a_span_open():
     span("log").__enter__()
-    time.sleep(0.6)
+    clock.sleep(0.6)
 
 
 @pytest.mark.parametrize(
@@ -46,9 +55,9 @@ def test_the_last_step_is_like_the_others(traced, afterwards, outside):
         model(torch.ones(2)).sum().backward()
         optimizer.step()
         with span("metrics"):
-            time.sleep(0.02)
+            clock.sleep(0.02)
     afterwards()
     last = traced().steps()[-1]
     assert (last["train.step"], last.outline[:4]) == (6, ["forward", "backward", "optimizer SGD", "metrics"])
-    assert last.seconds < 0.5
+    assert last.seconds == pytest.approx(0.02, abs=0.001)
     assert [row["phase"] for row in report(traced.folder)["outside_steps"]] == outside

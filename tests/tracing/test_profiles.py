@@ -1,12 +1,12 @@
 import json
-import time
 from pathlib import Path
 
 import pytest
 import torch
 
 from tests.support import spans, tiny
-from tests.support.processes import cli, faults, launcher, report, started, until
+from tests.support.launchers import launcher
+from tests.support.processes import cli, report, started, until
 
 
 def events(step):
@@ -16,12 +16,13 @@ def events(step):
 @pytest.mark.slow
 def test_profiles_of_a_two_rank_run_by_the_setting_and_by_the_command(tmp_path):
     folder = tmp_path / "otel-train-runs"
-    command = [*launcher(2), "-m", "tests.jobs.ddp", "steps=40", "pace=0.1"]
+    command = [*launcher(2), "-m", "tests.jobs.ddp", "steps=20", "pause_after=8"]
     with started(command, tmp_path, OTEL_TRAIN=1, OTEL_TRAIN_PROFILE_STEPS=3, OTEL_TRAIN_PROFILE_RANKS=0) as process:
-        until(lambda: len(spans.read(folder).steps(1)) >= 5)
+        until((tmp_path / "paused").exists)
         assert "Rank 7 is not running" in cli("profile", folder, "--rank", "7", status=2)
         cli("profile", folder, "--rank", "1", "--steps", "2")
-        assert process.wait(120) == 0
+        (tmp_path / "resume").touch()
+        assert process.wait() == 0
     found = spans.read(folder)
     chosen, (first, second) = ([step for step in found.steps(rank) if "train.profile.path" in step] for rank in (0, 1))
     assert ([step["train.step"] for step in chosen], second["train.step"] - first["train.step"]) == ([3], 1)
@@ -30,8 +31,8 @@ def test_profiles_of_a_two_rank_run_by_the_setting_and_by_the_command(tmp_path):
         assert [names.count(name) for name in ("forward", "backward", "optimizer SGD")] == [1, 1, 1]
 
     result = report(folder)
-    assert faults(result) == []
-    assert result["measured_steps"] == 40 - 1 - 3 - 4  # Warm-up, and each capture with a step on either side.
+    assert result["findings"] == []
+    assert result["measured_steps"] == 20 - 1 - 3 - 4  # Warm-up, and each capture with a step on either side.
     assert result["profiles"][0]["operators"][0]["seconds"] > 0
     assert "aten::" in cli("report", folder)
     assert "not running" in cli("profile", folder, status=2)
@@ -48,14 +49,14 @@ def test_settings_for_evaluation_shapes_and_stacks(traced, tmp_path, everything)
     assert any(event.get("cat") == "python_function" for event in found) == everything
 
 
-def test_a_slow_profiler_is_not_booked_as_tracings_cost(traced, tmp_path, monkeypatch):
+def test_a_slow_profiler_is_not_booked_as_tracings_cost(traced, tmp_path, monkeypatch, clock):
     export = torch.profiler.profile.export_chrome_trace
-    monkeypatch.setattr(torch.profiler.profile, "export_chrome_trace", lambda *args: (time.sleep(1), export(*args)))
+    monkeypatch.setattr(torch.profiler.profile, "export_chrome_trace", lambda *args: (clock.sleep(1), export(*args)))
     traced.start(profile_steps=[2])
     tiny.sft(tmp_path, max_steps=5).train()
     steps = traced().steps()
     assert events(steps[1])
-    assert sum(step["train.overhead.seconds"] for step in steps) < 0.8
+    assert sum(step["train.overhead.seconds"] for step in steps) < 0.1
 
 
 @pytest.mark.parametrize("first", ["theirs", "ours"])

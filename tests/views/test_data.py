@@ -3,7 +3,6 @@
 import asyncio
 import csv
 import json
-import time
 from collections import defaultdict
 
 import pandas
@@ -12,8 +11,6 @@ import pytest
 import otel_train
 from tests.support import records
 from tests.support.processes import cli, python
-
-pytestmark = pytest.mark.untimed
 
 FORMULA = '=HYPERLINK("x")'
 STACKS = "reward judge;own;time.sleep;judge (/a.py:3);fetch (:9) 30\nreward judge;own;;judge (/a.py:4) 10"
@@ -51,11 +48,11 @@ def test_read_takes_the_newest_run_and_imports_no_torch(traced, tmp_path):
     assert python(code, tmp_path, OTEL_TRAIN=1, OTEL_TRAIN_DIR=traced.folder).stdout == "7 False\n"
 
 
-def test_rows_reach_back_through_the_history(traced):
+def test_rows_reach_back_through_the_history(traced, clock):
     traced.start(record_mb=0.1)
     for number in range(1500):
         with otel_train.step(), otel_train.span("forward"):
-            pass
+            clock.sleep(0.001)
         if number % 20 == 0:
             otel_train.flush()
     assert len(traced().steps()) < 1500
@@ -64,11 +61,11 @@ def test_rows_reach_back_through_the_history(traced):
     assert rows[0]["forward"] + rows[0]["unexplained"] == pytest.approx(rows[0]["seconds"], abs=1e-5)
 
 
-def test_latest_is_the_step_that_has_just_ended(traced):
+def test_latest_is_the_step_that_has_just_ended(traced, clock):
     assert otel_train.latest() is None
     for number in (1, 2, 3):
         with otel_train.step(), otel_train.span("forward", attributes={"train.tokens.real": 10 * number}):
-            time.sleep(0.01)
+            clock.sleep(0.01)
         latest = otel_train.latest()
         assert (latest["step"], latest["tokens"]) == (number, 10 * number)
     assert latest["forward"] == pytest.approx(traced().steps()[2].one("forward").seconds)
@@ -97,13 +94,12 @@ def test_perfetto_gets_every_rank_and_spans_that_nest_on_each_track(source, trac
     assert [event["args"]["name"] for event in events if event["name"] == "process_name"] == ["rank 0", "rank 1"]
     assert [event["dur"] for event in events if event["name"] == "step 2"] == pytest.approx([580_000] * 2, abs=2)
 
-    async def reward(name, delay):
-        await asyncio.sleep(delay)
+    async def reward(name):
         with otel_train.span("reward", name):
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(0)
 
     async def rewards():
-        await asyncio.gather(reward("a", 0), reward("b", 0.02))
+        await asyncio.gather(reward("a"), reward("b"))
 
     with otel_train.step():
         asyncio.run(rewards())
@@ -111,7 +107,7 @@ def test_perfetto_gets_every_rank_and_spans_that_nest_on_each_track(source, trac
     cli("export", tmp_path / "overlap.json", traced.folder)
     tracks = defaultdict(list)
     for event in json.loads((tmp_path / "overlap.json").read_text())["traceEvents"][2:]:
-        tracks[event["tid"]] += [event["name"]] * (event["name"] != "gc")
+        tracks[event["tid"]].append(event["name"])
     assert list(tracks.values()) == [["step 1", "reward a"], ["reward b"]]
 
 

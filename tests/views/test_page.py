@@ -11,8 +11,6 @@ import pytest
 from tests.support import records
 from tests.support.processes import cli, program
 
-pytestmark = pytest.mark.untimed
-
 NAME = "<img src=x onerror=\"document.title='run'\"></script><script>document.title='run'</script>"
 
 
@@ -30,7 +28,7 @@ def in_browser(page, script):
     flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={page.parent / 'browser'}"]
     flags += ["--no-sandbox"] * (os.geteuid() == 0)
     command = [program("chromium"), *flags, "--dump-dom", page.as_uri()]
-    dom = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
+    dom = subprocess.run(command, capture_output=True, text=True).stdout
     errors, result = json.loads(html.unescape(re.search(r'data-result="([^"]*)"', dom)[1]))
     assert errors == []
     return result
