@@ -1,6 +1,7 @@
 """FLOPs from the operators of one step, against torch's own counter and against formulas."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import otel_train
 from otel_train import span, step
 from tests.support import oracle, tiny
-from tests.support.processes import cli, report
+from tests.support.processes import ROOT, cli, report, run
 
 pytestmark = pytest.mark.real_clock  # torch's profiler keeps the real time, and operators are matched to spans by it.
 
@@ -143,7 +144,7 @@ def test_each_training_is_counted_afresh_and_so_is_one_with_a_newly_frozen_weigh
     assert flops_of(traced) == [None, 160, 160, None, None, 96, 96, 96]
 
 
-def test_counting_changes_no_weight_and_prints_nothing(traced, capfd):
+def test_counting_changes_no_weight(traced):
     def weights():
         torch.manual_seed(0)
         model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Dropout(), nn.BatchNorm2d(4))
@@ -153,7 +154,12 @@ def test_counting_changes_no_weight_and_prints_nothing(traced, capfd):
     with_tracing = weights()
     assert flops_of(traced)[3] > 0
     assert with_tracing == weights()
-    assert len(capfd.readouterr().err.splitlines()) == 1
+
+
+def test_counting_prints_nothing(tmp_path):
+    """It takes a process of its own, since torch's profiler reads its log level only once."""
+    stderr = run([sys.executable, ROOT / "examples/plain_loop.py"], tmp_path, OTEL_TRAIN=1).stderr
+    assert (report(tmp_path / "otel-train-runs")["flops_method"], len(stderr.splitlines())) == ("operators", 1)
 
 
 @pytest.mark.parametrize("begins", [1, 2])

@@ -1,5 +1,6 @@
 """Seeded property tests of the record's writer and reader, and of the nesting of spans."""
 
+import gc
 import json
 import tempfile
 from pathlib import Path
@@ -38,6 +39,13 @@ span_data = st.builds(
     st.lists(st.tuples(trace_ids, span_ids), max_size=2).map(lambda links: links or ()),
 )
 batches = st.builds(Batch, attributes, st.lists(span_data, min_size=1, max_size=3))
+
+
+@pytest.fixture(autouse=True)
+def without_hypothesis_in_the_collector():
+    """It leaves a callback there, which later tests would sample, and in which a signal's exception is discarded."""
+    yield
+    gc.callbacks[:] = [callback for callback in gc.callbacks if "hypothesis" not in getattr(callback, "__module__", "")]
 
 
 @seeded
