@@ -123,6 +123,7 @@ def stuck():
         until(Path("planted").exists)
         until(lambda: any("wait Generator.stick" in state.read(path).open for path in runs_folder().glob("*/*.state")))
         let_time_pass(400, pids)
+        let_time_pass(5, pids)  # The actor's own clock is a little ahead, and its hang must come before the end.
         clocks.current.skip_waits()  # At the exit, the stuck actor will not answer.
         os.kill(os.getpid(), signal.SIGINT)
 
