@@ -137,7 +137,7 @@ def test_async_grpos_child_process_is_linked_to_the_run(tmp_path, server):
         assert span.raw["links"] == [{"traceId": worker.trace_id, "spanId": worker.span_id}]
     assert (reward["train.reward.count"], generate["gen_ai.usage.output_tokens"] > 0) == (2, True)
     until(lambda: requests_under(endpoint, generate))
-    assert faults(report(tmp_path / "otel-train-runs")) == []
+    assert report(tmp_path / "otel-train-runs")["findings"] == []
 
 
 def work(step):

@@ -11,7 +11,7 @@ from otel_train import flush, span, step
 from otel_train.export.local import LocalRecord
 from otel_train.tracing import current
 from tests.support import spans
-from tests.support.processes import faults, report, until
+from tests.support.processes import report, until
 
 
 def train(steps):
@@ -40,7 +40,7 @@ def test_files_that_are_emptied_or_replaced_cost_one_warning(traced, warnings, m
     assert report(traced.folder)["live"]
     traced()
     result = report(traced.folder)
-    assert (result["steps"], faults(result)) == (steps, [])
+    assert (result["steps"], result["findings"]) == (steps, [])
     assert [note for note in result["notes"] if "could not be written" in note] == [
         f"{lost} could not be written to this record."
     ] * bool(lost)
