@@ -32,7 +32,7 @@ def test_a_phase_that_some_ranks_never_run_is_not_one_that_they_run_in_no_time(t
     def phases(step, rank):
         return {"forward": 0.2, "backward": 0.2} if rank > 2 else {"generate": 0.2, "reward judge": 0.2}
 
-    assert faults(report(write(tmp_path / "run.jsonl", phases, ranks=8))) == []
+    assert kinds(report(write(tmp_path / "run.jsonl", phases, ranks=8))) == []
 
 
 def test_a_slowest_rank_that_changes_is_imbalance_and_balancing_is_worth_what_was_said(tmp_path):
