@@ -18,14 +18,14 @@ def cluster(tmp_path_factory):
     """Gives a scenario's only run."""
     folder = tmp_path_factory.mktemp("cluster")
     with clocks.manual():
-        offline(folder, "cluster", "marked", "unmarked", "dies", "stuck", "ray_train")
+        offline(folder, "cluster", "marked", "unmarked", "dies", "terminated", "stuck", "ray_train")
 
     def run_of(scenario):
         log = (folder / scenario / "log.txt").read_text()
         assert "otel-train: warning" not in log
         assert ("possible hang" in log) == (scenario == "stuck"), log
         if scenario != "ray_train":  # On a busy machine, its controller logs timeouts of its own.
-            assert ("Traceback" in log) == (scenario in ("dies", "stuck")), log
+            assert ("Traceback" in log) == (scenario in ("dies", "terminated", "stuck")), log
         (only,) = (folder / scenario / "otel-train-runs").iterdir()
         return only
 
@@ -62,7 +62,10 @@ def test_an_unmarked_job_is_one_run_with_no_false_alarm(cluster):
     assert (result["steps"], result["ranks"], result["findings"]) == (10, 2, [])
 
 
-@pytest.mark.parametrize(("scenario", "kind", "method"), [("dies", "crash", "die"), ("stuck", "hang", "stick")])
+@pytest.mark.parametrize(
+    ("scenario", "kind", "method"),
+    [("dies", "crash", "die"), ("terminated", "crash", "die"), ("stuck", "hang", "stick")],
+)
 def test_an_actor_that_stops_in_a_call_is_named_with_its_role(cluster, scenario, kind, method):
     result = report(cluster(scenario))
     assert faults(result) == [(kind, 0, "call", f"Generator.{method}")]

@@ -30,8 +30,9 @@ class Generator:
         (folder / "planted").touch()
         time.sleep(3600)
 
-    def die(self):
-        os.kill(os.getpid(), 9)
+    def die(self, signal_number):
+        os.kill(os.getpid(), signal_number)
+        time.sleep(3600)
 
 
 @ray.remote(num_cpus=1)
@@ -115,7 +116,11 @@ def fail_in_third_step(call):
 
 
 def dies():
-    fail_in_third_step(lambda generator: ray.get(generator.die.remote()))
+    fail_in_third_step(lambda generator: ray.get(generator.die.remote(signal.SIGKILL)))
+
+
+def terminated():
+    fail_in_third_step(lambda generator: ray.get(generator.die.remote(signal.SIGTERM)))
 
 
 def stuck():
