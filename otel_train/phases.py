@@ -86,6 +86,8 @@ class Phase(NamedTuple):
         return not self.is_chore and self.name != names.WAIT
 
 
+_ADVICE_ON_SLOW_CALLS = "Batch or cache its calls. If it waits for a service, make it async, so that calls overlap."
+
 # In the order in which they occur in a step. A span of the user's that opens inside one stays a part of it.
 _OF_A_STEP = (
     Phase(names.RESUME, is_chore=True, may_lead_cycle=False, model_calls=ModelCalls.IGNORED, activity="resuming"),
@@ -113,7 +115,7 @@ _OF_A_STEP = (
         may_overlap=True,
         is_host_work=True,
         allowance=0.25,
-        advice="Batch or cache its calls. If it waits for a service, make it async, so that calls overlap.",
+        advice=_ADVICE_ON_SLOW_CALLS,
         straggler_advice="Look at what the tool does on that rank: a slow service, a retry, a busy CPU.",
     ),
     Phase(names.SLEEP, is_model_work=True),
@@ -135,7 +137,7 @@ _OF_A_STEP = (
         model_calls=ModelCalls.COUNTED,
         scales_with=names.GENERATE,
         allowance=0.25,
-        advice="Batch or cache its calls. If it waits for a service, make it async, so that calls overlap.",
+        advice=_ADVICE_ON_SLOW_CALLS,
         straggler_advice="Look at what the function does on that rank: a slow service, a retry, a busy CPU.",
     ),
     Phase(names.ADVANTAGES, stage=SCORING, model_calls=ModelCalls.TRACED),

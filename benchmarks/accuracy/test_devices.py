@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from otel_train import span, step
-from tests.devices.test_cuda import Net, loop
+from tests.devices.test_cuda import Net, loop, ready_for_capture
 from tests.devices.test_timing import (  # noqa: F401
     test_a_tensors_value_arrives_late_with_no_stall,
     test_device_times_land_on_the_wall_clock,
@@ -67,11 +67,8 @@ def test_a_rate_agrees_with_a_stopwatch(traced):
 
 @pytest.mark.gpu
 def test_the_replays_of_a_captured_step_are_timed(traced):
-    device, model, graph = Cuda(), Net().cuda(), torch.cuda.CUDAGraph()
-    optimizer = torch.optim.AdamW(model.parameters(), capturable=True)
-    with torch.cuda.stream(side := torch.cuda.Stream()):
-        loop(model, optimizer, 3)
-    side.synchronize()
+    device, graph = Cuda(), torch.cuda.CUDAGraph()
+    model, optimizer = ready_for_capture()
     with torch.cuda.graph(graph):
         loop(model, optimizer, 1)
         device.launch(0.1)

@@ -38,6 +38,16 @@ def loop(model, optimizer, steps):
         optimizer.zero_grad()
 
 
+def ready_for_capture():
+    """Return a model and its optimizer after three steps on a side stream, which capturing a graph requires."""
+    model = Net().cuda()
+    optimizer = torch.optim.AdamW(model.parameters(), capturable=True)
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        loop(model, optimizer, 3)
+    side.synchronize()
+    return model, optimizer
+
+
 def test_grpo_has_device_times_and_exact_counts(traced, tmp_path):
     seen = {}
 
@@ -121,11 +131,8 @@ def test_inductor_compiles_once_and_keeps_its_graphs(traced, mode):
 
 
 def test_a_whole_step_is_captured_as_a_graph_and_its_replays_are_timed(traced):
-    model, graph = Net().cuda(), torch.cuda.CUDAGraph()
-    optimizer = torch.optim.AdamW(model.parameters(), capturable=True)
-    with torch.cuda.stream(side := torch.cuda.Stream()):
-        loop(model, optimizer, 3)
-    side.synchronize()
+    model, optimizer = ready_for_capture()
+    graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         loop(model, optimizer, 1)
     for _ in range(3):
