@@ -9,7 +9,6 @@ from otel_train.analysis.findings.finding import count, duration
 from otel_train.analysis.reading.model import RecordedRun
 from otel_train.phases import phase_named
 from otel_train.record.blame import in_words, ranks_in_words
-from otel_train.record.state import INTERRUPTED
 from otel_train.record.summary import Work
 
 _MAX_LAUNCHES = 8
@@ -52,8 +51,6 @@ def _missing_ranks(run: RecordedRun) -> Iterator[str]:
 
 
 def _coverage(run: RecordedRun) -> Iterator[str]:
-    if any(state.exit == INTERRUPTED for state in run.states):
-        yield "The run was interrupted from the keyboard."
     if why := run.launch.stacks_off:
         yield f"No stacks were sampled, so no function is named: {why}."
     if not run.steps:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from statistics import fmean, median
 
+from otel_train.analysis.findings import stops
 from otel_train.analysis.reading.balance import saved_by_balance
 from otel_train.analysis.reading.job import STARTUP, USEFUL
 from otel_train.analysis.reading.model import RecordedRun
@@ -21,6 +22,7 @@ class JobTime:
     steps_redone: int
     seconds: dict[str, float]
     runs: list[str]  # The ids of the runs that it is made of.
+    endings: list[stops.LaunchEnding]  # Oldest first.
 
 
 @dataclass
@@ -94,7 +96,8 @@ def job_time(run: RecordedRun) -> JobTime:
     seconds = {key: value for key, value in job.seconds.items() if value or job.has_start or key != STARTUP}
     goodput = seconds[USEFUL] / job.wall_seconds if job.wall_seconds else None
     runs = list(dict.fromkeys(life.process.run for life in job.lives))
-    return JobTime(job.wall_seconds, goodput, job.launches or 1, job.steps_redone, seconds, runs)
+    endings, _ = stops.of_job(run)
+    return JobTime(job.wall_seconds, goodput, job.launches or 1, job.steps_redone, seconds, runs, endings)
 
 
 def training_entries(run: RecordedRun) -> list[TrainingEntry]:

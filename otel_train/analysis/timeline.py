@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from otel_train import names
-from otel_train.analysis.findings.finding import Finding
+from otel_train.analysis.findings.finding import STOPS, Finding
 from otel_train.analysis.reading.files import Files
 from otel_train.analysis.reading.model import JobStep, RecordedRun
 from otel_train.analysis.reading.processes import Processes
@@ -41,7 +41,7 @@ def timelines(run: RecordedRun, files: Files, findings: list[Finding], wanted: t
         step for number in wanted for step in _numbered(run.measured.steps, number) or _numbered(run.steps, number)
     ]
     for finding in findings:
-        is_a_stop = finding.kind in ("crash", "hang")
+        is_a_stop = finding.kind in STOPS
         named += _numbered(launches.get(finding.launch or "", []) if is_a_stop else run.measured.steps, finding.step)
     typical = [by_time[len(by_time) // 2]] if by_time else []
     ordered = [*named, *typical, *by_time, *run.measured.steps]

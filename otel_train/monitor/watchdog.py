@@ -69,9 +69,13 @@ class Watchdog:
             self.arm(True)
 
     def arm(self, armed: bool) -> None:
+        if self._armed and not armed:
+            self._beacon.note_disarmed()
         self._armed = armed
         seconds = self._fixed or max(DEFAULT_SECONDS, 3 * self._longest_gap)
-        self._beacon.update({THRESHOLD: int(min(seconds, 1e9) * 1e9) if armed else 0})
+        limit = int(min(seconds, 1e9) * 1e9)
+        self._beacon.note_hang_limit(limit)
+        self._beacon.update({THRESHOLD: limit if armed else 0})
 
     def check(self) -> float:
         progress = self._beacon[PROGRESS]

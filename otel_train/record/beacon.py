@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from otel_train.clock import clock
-from otel_train.record import state
+from otel_train.record import state, time_of_death
 from otel_train.record.process import Process
 from otel_train.record.stacks import Code
 from otel_train.record.state import ABOUT, EXIT, NAMES, POSITION, PROGRESS, SAMPLED, SIZE, SLOTS, STATUS, RankState
@@ -45,7 +45,7 @@ class Beacon:
         self._published: tuple[Path, int] | None = None  # With its inode.
         self._free = list(SLOTS)
         self._offsets: dict[str, int] = {}
-        self._used = NAMES
+        self._used = state.FIRST_NAME
         self._position: Code | None = None
         self.describe(Process(0), 0)
         self._unnamed = self._store("(unnamed)")
@@ -93,6 +93,16 @@ class Beacon:
         if (file := _files.get(self)) is not None:
             _pread(self._twin, ctypes.byref(file, POSITION), _TAIL, _FROM_POSITION)
 
+    def note_hang_limit(self, nanoseconds: int) -> None:
+        """Keep the hang threshold where it outlasts the last step, for a job that is ended while it is stuck."""
+        if self._words[state.HANG_LIMIT] != nanoseconds:
+            self._words[state.HANG_LIMIT] = nanoseconds
+            self._copy(_WHOLE)
+
+    def note_disarmed(self) -> None:
+        """No progress is expected from now on. This reaches the file with the next whole copy, within a second."""
+        self._words[state.DISARMED] = clock.nanoseconds()
+
     def offset(self, name: str) -> int:
         if name not in self._offsets:
             if self._used > POSITION - 256:
@@ -126,6 +136,7 @@ class Beacon:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             mapped = mmap.mmap(file.fileno(), SIZE)
             inode = os.fstat(file.fileno()).st_ino
+        self._words[state.SLEEP_DEADLINE] = time_of_death.record_in(draft)
         _files[self] = (ctypes.c_char * SIZE).from_buffer(mapped)
         self._copy(_WHOLE)
         draft.replace(path)
@@ -166,14 +177,19 @@ class Beacon:
 
     def restart(self) -> None:
         """Leave the file as it is, and count from nothing for the next."""
-        _files.pop(self, None)
+        self._let_go_of_file()
         self.update(dict.fromkeys(range(EXIT, STATUS), 0))
 
     def release(self) -> None:
         """Let go of the file and its twin, at exit or in a forked child."""
-        _files.pop(self, None)
+        self._let_go_of_file()
         self._bytes = memoryview(bytearray(self._bytes))
         self._words = self._bytes.cast("q")
         if self._twin >= 0:
             os.close(self._twin)
             self._twin = -1
+
+    def _let_go_of_file(self) -> None:
+        _files.pop(self, None)
+        if self._published is not None:
+            time_of_death.stop_recording()

@@ -8,6 +8,7 @@ from otel_train.phases import STEP_PHASES
 from otel_train.record.breakdown import Part
 from otel_train.record.process import Process
 from otel_train.record.state import RUNNING, RankState
+from otel_train.text import printable
 
 
 def is_waiting(state: RankState) -> bool:
@@ -108,23 +109,32 @@ class Hang:
         return bool(collective and others) and others.isdisjoint((collective, None)) and not self.is_uneven_data
 
     @property
+    def seconds(self) -> float:
+        """Return for how long the culprit has stood still, or all the ranks if there is none."""
+        return self.culprit.idle_seconds if self.culprit else min(state.idle_seconds for state in self.states)
+
+    @property
     def summary(self) -> str:
         culprit = self.culprit
+        # The record of a job that has ended may stop short of its end.
+        how_long = f"over {int(round(self.seconds, 1))} s" if self.over else f"{self.seconds:.0f} s"
+        lasted = f" That lasted for {how_long}." if self.over else ""
         if culprit is None:
             first = min(self.states, key=lambda state: (state.ordinal, state.collectives))
+            has, is_ = ("had", "was") if self.over else ("has", "is")
             return (
-                f"No rank has moved for {min(state.idle_seconds for state in self.states):.0f} s, and none is "
-                f"alone in being behind: rank {first.rank} is {whereabouts(first)}."
+                f"No rank {has} moved for {how_long}, and none {is_} alone in being behind: rank {first.rank} {is_} "
+                f"{whereabouts(first)}."
             )
         others = [state.rank for state in self.states if state is not culprit]
         if self.is_uneven_data:
             short = ranks_in_words(state.rank for state in short_of_data(self.states)).capitalize()
             rest = ranks_in_words(state.rank for state in self.states if not state.ran_out)
-            return f"{short} ran out of data first, and left {rest} waiting with a batch still to train on."
+            return f"{short} ran out of data first, and left {rest} waiting with a batch still to train on.{lasted}"
         if self.is_lone_collective and culprit.alive is not False:
             return (
                 f"Rank {culprit.rank} is in {collective_of(culprit)} at step {culprit.step}{_at_line(culprit)}, a "
-                f"collective that {ranks_in_words(others)} never {'calls' if len(others) == 1 else 'call'}."
+                f"collective that {ranks_in_words(others)} never {'calls' if len(others) == 1 else 'call'}.{lasted}"
             )
         where = place(culprit.step, open_part(culprit.open))
         verb = "waits" if len(others) == 1 else "wait"
@@ -134,14 +144,14 @@ class Hang:
         where += _at_line(culprit)
         if self.over:
             held = f", holding up {ranks_in_words(others)}" if others else ""
-            return f"Rank {culprit.rank} was stuck for over {culprit.idle_seconds:.0f} s {where}{held}."
-        return f"Rank {culprit.rank} has been stuck for {culprit.idle_seconds:.0f} s {where}{victims}."
+            return f"Rank {culprit.rank} was stuck for {how_long} {where}{held}."
+        return f"Rank {culprit.rank} has been stuck for {how_long} {where}{victims}."
 
 
 def of_role(process: Process, states: Sequence[RankState]) -> str:
     """What goes before a sentence about one of several roles' ranks."""
     has_several = len({state.process.role for state in states}) > 1
-    return f"Role `{process.role}`: " if has_several and process.role else ""
+    return f"Role `{printable(process.role)}`: " if has_several and process.role else ""
 
 
 def likeliest_stuck(states: Sequence[RankState]) -> list[RankState]:

@@ -5,6 +5,7 @@ import functools
 import socket
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
@@ -21,8 +22,32 @@ SLOTS = range(16, 256, 2)
 # In bytes: the process's description as JSON, the spans' names, the last sampled position, and the end.
 ABOUT, NAMES, POSITION, SIZE = 2048, 3072, 15360, 16384
 SAMPLED = POSITION // 8  # The position starts with this word, its time, and goes on as JSON.
+# Where the description says so, these words come before the names. time_of_death.py explains the sleep.
+SLEEP_LEFT, SLEEP_LEFT_NANOSECONDS, SLEEP_DEADLINE, HANG_LIMIT, DISARMED = range(NAMES // 8, NAMES // 8 + 5)
+FIRST_NAME = (DISARMED + 1) * 8
 
 RUNNING, FINISHED, FAILED, INTERRUPTED = range(4)
+
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+_Time = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+
+
+class _About(msgspec.Struct):
+    """The process's description, as the file has it."""
+
+    host: str
+    pid: _Count
+    rank: _Count
+    launch: str = "/0"
+    run: str = "unknown"
+    role: str = ""
+    stage: _Count = 0
+    epoch: _Time = 0
+    started: _Time = 0
+    born: _Time = 0
+    group: str = ""
+    world_size: _Count = 1
+    first_name: int = NAMES
 
 
 @dataclass
@@ -49,8 +74,11 @@ class RankState:
     idle_seconds: float = 0.0
     progress_time: int = 0  # Of its last progress, by the wall clock.
     seen_time: int = 0  # When it was last known to be alive, likewise.
+    is_end_timed: bool = False  # Whether that is the very time at which it was killed.
+    watched_until: int = 0  # When progress was last expected of it, likewise, or 0.
     output: str | None = None  # The digest of its trainer's output folder.
     threshold: float = 0.0  # 0 while no step is open.
+    hang_limit: float = 0.0  # The threshold as it last was, or 0 where that is not known.
     losses: Losses = field(default_factory=Losses)
     ran_out: bool = False  # Whether its last fetch of training data found none left.
     code: Code | None = None  # The user's line.
@@ -81,7 +109,7 @@ class RankState:
 def describe(process: Process, epoch: int) -> bytes:
     about = {"host": process.host, "pid": process.pid, "rank": process.rank, "launch": process.attempt}
     about |= {"run": process.run, "role": process.role, "stage": process.stage, "epoch": epoch}
-    about |= {"started": clock.nanoseconds(), "born": process.born}
+    about |= {"started": clock.nanoseconds(), "born": process.born, "first_name": FIRST_NAME}
     about |= {"group": process.group, "world_size": process.world_size}
     return msgspec.json.encode(about).ljust(NAMES - ABOUT)
 
@@ -102,10 +130,7 @@ def read(path: Path) -> RankState:
             alive = True
         except OSError:
             alive = None
-        try:
-            state = parse(file.read(SIZE + 1), alive)
-        except (KeyError, TypeError, AttributeError) as error:
-            raise ValueError("its description is incomplete") from error
+        state = parse(file.read(SIZE + 1), alive)
     state.path = path
     stack = path.with_suffix(layout.STACK)
     state.stack = stack.read_text(errors="replace") if stack.exists() else None
@@ -116,25 +141,34 @@ def parse(content: bytes, alive: bool | None) -> RankState:
     if len(content) != SIZE:
         raise ValueError(f"{len(content)} bytes, not {SIZE}")
     words = memoryview(content).cast("q")
-    about = msgspec.json.decode(content[ABOUT:NAMES])
-    launch, _, restart = about.get("launch", "/0").rpartition("/")
+    try:
+        about = msgspec.json.decode(content[ABOUT:NAMES], type=_About)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"its description is not valid: {error}") from None
+    launch, _, restart = about.launch.rpartition("/")
+    if not restart.isdecimal():
+        raise ValueError("its launch has no restart count")
     process = Process(
-        about["rank"],
-        about.get("run", "unknown"),
+        about.rank,
+        about.run,
         launch,
-        about.get("role", ""),
-        about.get("stage", 0),
-        about.get("group", ""),
-        world_size=about.get("world_size", 1),
+        about.role,
+        about.stage,
+        about.group,
+        world_size=about.world_size,
         restart=int(restart),
-        host=about["host"],
-        pid=about["pid"],
-        born=about.get("born", 0),
+        host=about.host,
+        pid=about.pid,
+        born=about.born,
     )
     slots = sorted((words[slot + 1], words[slot]) for slot in SLOTS)
     # Only on the writer's own host is its monotonic clock ours too.
     is_local = process.host == socket.gethostname()
-    now = clock.nanoseconds() if is_local else clock.wall_nanoseconds() - about.get("epoch", 0)
+    now = clock.nanoseconds() if is_local else clock.wall_nanoseconds() - about.epoch
+    has_ending = about.first_name >= FIRST_NAME
+    died = _time_of_death(words) if has_ending else 0
+    seen = max(words[SEEN], words[PROGRESS], about.started, died)
+    watched = seen if words[THRESHOLD] else words[DISARMED] if has_ending else 0
 
     losses = Losses(words[UNRECORDED], words[UNSENT], words[UNSENT_POINTS])
     if alive is False:  # What it had queued went with it.
@@ -153,10 +187,13 @@ def parse(content: bytes, alive: bool | None) -> RankState:
         exit=FAILED if has_failed_at_exit else words[EXIT],
         status=status,
         idle_seconds=(now - words[PROGRESS]) / 1e9,
-        progress_time=(words[PROGRESS] or about.get("started", 0)) + about.get("epoch", 0),
-        seen_time=max(words[SEEN], words[PROGRESS], about.get("started", 0)) + about.get("epoch", 0),
+        progress_time=(words[PROGRESS] or about.started) + about.epoch,
+        seen_time=seen + about.epoch,
+        is_end_timed=alive is False and died > 0,
+        watched_until=watched and watched + about.epoch,
         output=f"{words[OUTPUT]:014x}" if words[OUTPUT] else None,
         threshold=words[THRESHOLD] / 1e9,
+        hang_limit=words[HANG_LIMIT if has_ending else THRESHOLD] / 1e9,
         losses=losses,
         ran_out=bool(words[RAN_OUT]),
         code=_position(content),
@@ -164,8 +201,14 @@ def parse(content: bytes, alive: bool | None) -> RankState:
     )
 
 
+def _time_of_death(words: memoryview) -> int:
+    """Return when the process was killed, by its monotonic clock, or 0 if the kernel has not said."""
+    left = words[SLEEP_LEFT] * 10**9 + words[SLEEP_LEFT_NANOSECONDS]
+    return words[SLEEP_DEADLINE] - left if left > 0 else 0
+
+
 def _position(content: bytes) -> Code | None:
     try:
-        return Code(**msgspec.json.decode(content[POSITION + 8 :]))
-    except (ValueError, TypeError):  # There is none, or it was read as it was being written.
+        return msgspec.json.decode(content[POSITION + 8 :], type=Code)
+    except ValueError:  # There is none, or it was read as it was being written.
         return None

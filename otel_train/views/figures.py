@@ -6,8 +6,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from otel_train import names
-from otel_train.analysis.findings.finding import Finding, count, duration
+from otel_train.analysis.findings.finding import FAULTS, Finding, count, duration
+from otel_train.analysis.findings.stops import LaunchEnding
 from otel_train.analysis.report import PhaseRow, Rates, Report
+from otel_train.record.blame import place
+from otel_train.record.breakdown import Part
 
 _MAX_ROWS = 40
 _MAX_FUNCTIONS = 8
@@ -17,6 +20,13 @@ ACCOUNTS = {
     "startup": "start-up",
     "redone": "steps redone",
     "between_launches": "between launches",
+}
+_STOPPED = {
+    "crash": "crashed",
+    "killed": "was killed",
+    "hang": "hung",
+    "interrupted": "was ended while it was stuck",
+    "keyboard": "was interrupted from the keyboard",
 }
 
 
@@ -81,6 +91,36 @@ def job_lines(report: Report) -> Iterator[str]:
         yield f"The job's {duration(job.wall_seconds)}{since}{launches}: {', '.join(parts)}."
     if others := [run for run in job.runs if run != report.run_id]:
         yield f"It includes the run{'s' if len(others) > 1 else ''} {', '.join(others[-_MAX_TRAININGS:])}."
+    if len(job.endings) > 1:
+        yield " ".join(f"{_name_of(ending, job.endings)} {_in_words(ending)}." for ending in job.endings)
+    elif job.endings and job.endings[0].how == "keyboard":  # Any other ending has a finding, or needs no word.
+        yield f"It {_in_words(job.endings[0])}."
+
+
+def _name_of(ending: LaunchEnding, endings: list[LaunchEnding]) -> str:
+    if endings[-1].number == 1:
+        return f"Restart {ending.restart}" if ending.restart else "The first start"
+    return f"Restart {ending.restart} of launch {ending.number}" if ending.restart else f"Launch {ending.number}"
+
+
+def _in_words(ending: LaunchEnding) -> str:
+    at_step = "" if ending.step is None else f" at step {ending.step}"
+    if ending.how in _STOPPED:
+        where = f" {place(ending.step, Part(ending.phase, ending.target))}" if ending.phase else at_step
+        stuck = f", after {duration(ending.stuck_seconds)} there" if ending.stuck_seconds else ""
+        return f"{_STOPPED[ending.how]}{where}{stuck}"
+    if ending.how == "unknown":
+        return "left no record of its end" + ("" if ending.step is None else f", after step {ending.step}")
+    return f"{'finished' if ending.how == 'finished' else 'is running'}{at_step}"
+
+
+def all_clear(report: Report) -> str | None:
+    """Return the sentence for a run with no fault, which claims no more than the record shows. Otherwise None."""
+    if not report.steps or any(finding.kind in FAULTS for finding in report.findings):
+        return None
+    if any(ending.how == "unknown" for ending in report.job.endings):
+        return "No straggler, hang or error. With no state file to read, a kill would not show."
+    return "No straggler, hang or crash."
 
 
 def worth(finding: Finding) -> str:

@@ -47,8 +47,8 @@ def print_report(report: Report, out: Console) -> None:
         _print_table(figures.training_table(report), out)
     for finding in report.findings:
         _print_finding(finding, out)
-    if report.steps and not any(finding.kind in FAULTS for finding in report.findings):
-        out.print("No straggler, hang or crash.\n", style="green")
+    if all_clear := figures.all_clear(report):
+        out.print(f"{all_clear}\n", style="green")
     for table in (*figures.phase_tables(report), *figures.other_tables(report)):
         _print_table(table, out)
     for fact in figures.facts(report):

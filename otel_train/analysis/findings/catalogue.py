@@ -29,7 +29,7 @@ from otel_train.analysis.findings import (
     stragglers,
     worth,
 )
-from otel_train.analysis.findings.finding import FAULTS, MAX_STEPS, Explanation, Finding
+from otel_train.analysis.findings.finding import FAULTS, MAX_STEPS, STOPS, Explanation, Finding
 from otel_train.analysis.reading.model import RecordedRun
 from otel_train.phases import phase_named
 from otel_train.record.breakdown import Part
@@ -53,7 +53,7 @@ _FINDERS = (
 
 def findings(run: RecordedRun) -> list[Finding]:
     """Most serious first. A rank's fault comes before what it causes, which is often the larger figure."""
-    stopped = list(stops.find(run))
+    _, stopped = stops.of_job(run)
     found = [*stopped, *learning.find(run), *(leak for view in run.views for leak in leaks.find(view, stopped))]
     of_roles = [finding for view in run.views if view.step_seconds for finding in _of_role(run, view)]
     found += _once_each(of_roles) if len(run.views) > 1 else of_roles
@@ -65,7 +65,7 @@ def findings(run: RecordedRun) -> list[Finding]:
         found.append(finding)
     for finding in found:
         finding.launch = finding.launch or run.launch.id or None
-        if finding.role and finding.kind not in ("idle", *FAULTS[:2]):
+        if finding.role and finding.kind not in ("idle", *STOPS):
             finding.summary = f"Role `{finding.role}`: {finding.summary}"
         finding.steps = finding.steps[:MAX_STEPS] or ([] if finding.step is None else [finding.step])
     return sorted(found, key=_seriousness)

@@ -1,10 +1,12 @@
 """A job in which a rank raised, exited with a failing status, or was killed."""
 
 import re
-from collections.abc import Callable
 
 from otel_train import names
+from otel_train.analysis.findings import kills
 from otel_train.analysis.findings.finding import Finding, at_state
+from otel_train.analysis.findings.standstills import LastStep
+from otel_train.analysis.reading.model import Launch
 from otel_train.record.blame import furthest_behind, is_waiting, open_part, place, ranks_in_words
 from otel_train.record.process import Process
 from otel_train.record.state import FAILED, INTERRUPTED, RUNNING, RankState
@@ -14,10 +16,13 @@ _FAILED_COLLECTIVE = re.compile(r"Dist\w*Error|gloo/|NCCL (error|comm)")
 _OUT_OF_MEMORY = re.compile(r"OutOfMemory|MemoryError|out of memory|alloc_cpu")
 _LOST_WORKER = re.compile(r'^DataLoader worker \(pid|/dataloader\.py", line \d+, in _try_get_data$')
 _EXIT = "SystemExit"
+_KILL_ADVICE = (
+    "A signal ended it. Look in the scheduler's log for a time limit or a pre-emption, and in the job's own for a "
+    "fault in native code."
+)
 _WORKER_ADVICE: dict[str | None, str] = {
     "Killed": (
-        "Most likely the host ran out of memory: see dmesg. Look for a cache that grows in the data set, or use fewer "
-        "workers."
+        "The signal came from outside that worker. The scheduler's log or the host's says who sent it."
     ),
     "Bus error": "Most likely shared memory is full. Make /dev/shm larger (Docker's --shm-size), or use fewer workers.",
 }
@@ -26,9 +31,8 @@ _WORKER_ADVICE: dict[str | None, str] = {
 class Ending:
     """How the processes that were alive together came to their end."""
 
-    def __init__(
-        self, states: list[RankState], last_step: Callable[[Process], RankStep | None], world_size: int
-    ) -> None:
+    def __init__(self, launch: Launch, states: list[RankState], last_step: LastStep, world_size: int) -> None:
+        self._launch = launch
         self._states = states
         self._world_size = world_size
         self._crashes: dict[Process, Crash] = {}
@@ -64,6 +68,9 @@ class Ending:
         if exited and not dead:
             return self._exited(furthest_behind(exited) or min(exited, key=lambda state: state.rank), exited)
         state = furthest_behind(dead if dead and any(state.alive for state in states) else states)
+        has_ended_by_itself = state is not None and (state.was_killed or state in exited)
+        if not has_ended_by_itself and any(other.exit == INTERRUPTED for other in states):
+            return None  # After Ctrl-C, a launcher kills the ranks that are slow to go, and others lose their peers.
         if state is None or (state.exit == FAILED and state not in exited):
             return self._unexplained(exited)
         if state.exit != RUNNING:
@@ -74,7 +81,7 @@ class Ending:
             where = where.replace("in code that no span covers", "after its last span")
         else:
             what = "was killed"
-            advice = "A signal ended it: look in dmesg for the out-of-memory killer, and in the scheduler's log."
+            advice = kills.memory_advice(self._launch, [state]) or _KILL_ADVICE
         summary = f"Rank {state.rank} {what} {where}{self._victims(state)}."
         return at_state("crash", summary, advice, state, None, named=True)
 
@@ -85,6 +92,8 @@ class Ending:
         how = f"was killed (signal: {signal})" if signal else "ended"
         summary = f"A DataLoader worker of rank {state.rank} {how} at step {state.step}{self._victims(state)}."
         advice = _WORKER_ADVICE.get(signal, "Run with num_workers=0 to see what the data set's code does.")
+        if signal == "Killed" and (memory := kills.memory_advice(self._launch, [state])):
+            advice = f"{memory} Look for a cache that grows in the data set, or use fewer workers."
         return Finding("crash", summary, advice, rank=state.rank, step=state.step, phase=names.DATA)
 
     def _exited(self, state: RankState, exited: list[RankState]) -> Finding:
@@ -101,6 +110,7 @@ class Ending:
         first = min(self._states, key=lambda state: (state.ordinal, state.collectives))
         summary = f"The job was stopped at step {first.step}, and no recorded rank is alone in being behind."
         advice = "Check the scheduler's log for a time limit, a pre-emption or a lost node."
+        advice = kills.memory_advice(self._launch, (state for state in self._states if state.was_killed)) or advice
         if exited:
             advice = f"A failing exit status came from {ranks_in_words(state.rank for state in exited)}. {advice}"
         if len(self._states) < self._world_size:

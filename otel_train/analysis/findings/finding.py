@@ -9,7 +9,8 @@ from otel_train.record.breakdown import Part
 from otel_train.record.stacks import Code
 from otel_train.record.state import RankState
 
-FAULTS = ("crash", "hang", "straggler")
+STOPS = ("crash", "hang", "interrupted")  # The kinds that say why a job stopped.
+FAULTS = (*STOPS, "straggler")
 MAX_STEPS = 1000  # That a finding lists.
 
 
@@ -31,6 +32,7 @@ class Finding:
     launch: str | None = None  # The id of the launch that those are of.
     role: str | None = None
     speedup: float | None = None  # How many times as fast the whole job would be without it.
+    stuck_seconds: float | None = None  # For how long a job that stopped had made no progress.
 
 
 class Explanation(NamedTuple):

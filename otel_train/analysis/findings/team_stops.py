@@ -1,27 +1,28 @@
 """Hangs and crashes in a job of several teams, as on Ray: finds the team at fault, and then its rank as in any job."""
 
 import math
+from collections import defaultdict
 from dataclasses import replace
 
 from otel_train import names
-from otel_train.analysis.findings import crashes, hangs
+from otel_train.analysis.findings import crashes, hangs, interruptions
 from otel_train.analysis.findings.finding import Finding
-from otel_train.analysis.findings.hangs import LastStep
-from otel_train.analysis.reading.model import RecordedRun
-from otel_train.record.blame import likeliest_stuck, of_role
+from otel_train.analysis.findings.standstills import LastStep
+from otel_train.analysis.reading.model import Launch, RecordedRun
+from otel_train.record.blame import is_waiting, likeliest_stuck, of_role
 from otel_train.record.state import FAILED, FINISHED, INTERRUPTED, RUNNING, RankState
 
 _TEARDOWN = 3e9  # Nanoseconds. A worker that dies this close to the driver's end is ended with it.
 _LOST_WORKER = ("ActorDiedError", "RayActorError", "WorkerCrashedError", "OutOfMemoryError", "ActorUnavailableError")
 
 
-def find(run: RecordedRun, states: list[RankState], last_step: LastStep) -> Finding | None:
+def find(run: RecordedRun, launch: Launch, states: list[RankState], last_step: LastStep) -> Finding | None:
     def error_of(state: RankState) -> str:
         return crashes.crash_of(state, last_step(state.process)).type
 
     def ending(culprit: RankState) -> Finding | None:
         team = [state for state in states if state.process.team == culprit.process.team and state.exit != FINISHED]
-        found = crashes.Ending([culprit, *(s for s in team if s.process != culprit.process)], last_step, 0)
+        found = crashes.Ending(launch, [culprit, *(s for s in team if s.process != culprit.process)], last_step, 0)
         return _with_role(found.raised() or found.stopped(), culprit, states)
 
     failed = [state for state in states if state.exit == FAILED]
@@ -44,6 +45,8 @@ def find(run: RecordedRun, states: list[RankState], last_step: LastStep) -> Find
     end = max((state.seen_time for state in drivers), default=0)
     if early := [state for state in dead if state.seen_time < end - _TEARDOWN]:
         return ending(early[0])
+    if interrupted := _interruption(run, launch, states, last_step):
+        return interrupted
     if any(state.was_killed for state in drivers):
         return ending(max((state for state in dead if not state.is_serving), key=lambda state: state.ordinal))
     return None
@@ -62,6 +65,21 @@ def _hang(run: RecordedRun, states: list[RankState], last_step: LastStep) -> Fin
         chosen = {state.process for state in likeliest_stuck(then)}
         team = [state for state in states if state.process in chosen]
     return _with_role(hangs.find(run, team, last_step), team[0], states) if team else None
+
+
+def _interruption(run: RecordedRun, launch: Launch, states: list[RankState], last_step: LastStep) -> Finding | None:
+    """Return the finding of the team that the others waited for, if the one that leads the steps stood still too."""
+    if any(state.alive or (state.exit == FINISHED and not state.process.group) for state in states):
+        return None
+    teams = defaultdict(list)
+    for state in states:
+        if state.exit != FINISHED:
+            teams[state.process.team].append(state)
+    found = [(team, one) for team in teams.values() if (one := interruptions.find(run, launch, team, last_step))]
+    if all(team[0].is_serving for team, _ in found):
+        return None  # A call may rightly last for the whole run, as a server's does.
+    team, finding = min(found, key=lambda pair: (not pair[0][0].is_serving, all(map(is_waiting, pair[0]))))
+    return _with_role(finding, team[0], states)
 
 
 def _before_teardown(

@@ -42,6 +42,7 @@ class Course:
     startup_stacks: str = ""
     serves: bool = False  # Whether the steps are another process's.
     output: str | None = None  # The digest of its trainer's output folder.
+    hung_at: float = 0.0  # When it last reported a hang, by the wall clock.
 
     def __len__(self) -> int:
         return len(self.columns.get(history.STEP, ()))
@@ -79,7 +80,10 @@ class Course:
         """By the wall clock. Where the record does not say when the process started, it is its first sign of life."""
         signs = [self.process.born / 1e9] if self.process.born else []
         signs += [*self[history.START][:1], *(chore.start for chore in self.chores[:1])]
-        return float(min(signs, default=self.state.progress_time / 1e9 if self.state else 0.0))
+        return float(min(signs, default=self.state.progress_time / 1e9 if self.state else self.hung_at))
+
+    def note_hang(self, time: float) -> None:
+        self.hung_at = max(self.hung_at, time)
 
     def where(self, chosen: Array) -> "Course":
         if chosen.all():

@@ -134,7 +134,7 @@ def ends_in_set_up(life: Course) -> Array:
 
 
 def _end_of(life: Course) -> float:
-    ends = [life.began, *(life[START] + life[SECONDS])[-1:], *(chore.end for chore in life.chores[-1:])]
+    ends = [life.began, life.hung_at, *(life[START] + life[SECONDS])[-1:], *(chore.end for chore in life.chores[-1:])]
     return float(max(*ends, life.state.seen_time / 1e9 if life.state else 0.0))
 
 

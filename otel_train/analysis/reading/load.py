@@ -14,6 +14,7 @@ from otel_train.analysis.reading.model import Call, Devices, Facts, JobStep, Lau
 from otel_train.analysis.reading.parse import RecordError
 from otel_train.analysis.reading.processes import Processes, read_states
 from otel_train.analysis.reading.trainings import trainings_of
+from otel_train.analysis.reading.unwinding import Unwinding
 from otel_train.phases import CHORES
 from otel_train.record import brief, layout
 from otel_train.record.breakdown import Breakdown, Part, break_down, is_evaluation, part_of
@@ -46,7 +47,7 @@ def load(files: Files, run_id: str | None = None, advance: Callable[[int], None]
         run = chosen.finish(files)
         for other in builders.values():
             if other is not chosen and other.outputs & chosen.outputs:
-                run.relatives += other.finish(Files()).lives
+                run.relatives.append(other.finish(Files()).as_relative())
         return run
 
 
@@ -136,7 +137,7 @@ class _Builder:
         if phase == names.ROOT and not span.parent_id:
             return
         if phase == names.HANG and names.OPEN_SPANS in attributes:
-            self.run.hangs.append((process, span))
+            self._add_hang(process, span)
             return
         if names.STEP not in attributes:
             self._add_outside(process, span)
@@ -208,6 +209,14 @@ class _Builder:
             visible = str(resource.get(names.VISIBLE_DEVICES, ""))
             launch.devices[process] = Devices(str(kind or "cpu"), frozenset(visible.split(",") if visible else ()))
 
+    def _add_hang(self, process: Process, span: SpanData) -> None:
+        opened = span.attributes[names.OPEN_SPANS]
+        span.attributes = span.attributes | {names.OPEN_SPANS: list(map(str, opened)) if type(opened) is list else []}
+        self.run.hangs.append((process, span))
+        self.latest = max(self.latest, span.end)
+        self._launch_of(process, span.start)
+        self._course_of(process).note_hang(span.end / 1e9)
+
     def _add_outside(self, process: Process, span: SpanData) -> None:
         if span.phase == names.TAIL or span.span_id in self._outside:
             return
@@ -215,6 +224,7 @@ class _Builder:
         if names.BRIEF_STEPS in span.attributes:
             self._course_of(process).brief_blocks.append(brief.columns_of(span))
         else:
+            self.run.unwound_outside.setdefault((process, process.pid), Unwinding()).add(span)
             self.run.outside.setdefault(part_of(span), Work()).count(span)
             phase = names.EVAL if names.EVALUATION in span.attributes else span.phase
             if phase in CHORES and names.THREAD not in span.attributes:
@@ -241,6 +251,9 @@ class _Builder:
             self._steps[span.trace_id].ranks[held.process] = summary
         else:
             self._visits[key].setdefault(span.span_id, summary)
+        if span.error is not None:
+            unwinding = Unwinding.of_step(summary.number, span, held.spans.values())
+            self.run.unwound_steps[held.process, held.process.pid] = unwinding
         self._note(launch, summary, span, breakdown)
         self._note_start(held.process, span.attributes)
 

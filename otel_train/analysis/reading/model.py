@@ -14,6 +14,7 @@ from otel_train.analysis.reading import visits
 from otel_train.analysis.reading.course import Array, Course
 from otel_train.analysis.reading.job import Job, chain
 from otel_train.analysis.reading.samples import Tally
+from otel_train.analysis.reading.unwinding import Unwinding
 from otel_train.record.breakdown import Part
 from otel_train.record.history import STEP, TRAINING
 from otel_train.record.process import Process
@@ -226,13 +227,16 @@ class RecordedRun:
     launches: list[Launch] = field(default_factory=list)  # Oldest first.
     trainings: list[Training] = field(default_factory=list)  # Likewise, over all the launches.
     chosen: Training | None = None
-    relatives: list[Course] = field(default_factory=list)  # The lives of other runs that may be of the same job.
+    relatives: list["RecordedRun"] = field(default_factory=list)  # Other runs that may be of the same job.
     outside: dict[Part, Work] = field(default_factory=dict)  # Work that was part of no step.
     states: list[RankState] = field(default_factory=list)
     losses: list[Losses] = field(default_factory=list)
     # Attempts in which a rank was dead already when the others got stuck.
     stuck_on_the_dead: set[str] = field(default_factory=set)
     hangs: list[tuple[Process, SpanData]] = field(default_factory=list)
+    # What an error closed, by the process and its id: in its last failed step, and outside any step.
+    unwound_steps: dict[tuple[Process, int], Unwinding] = field(default_factory=dict)
+    unwound_outside: dict[tuple[Process, int], Unwinding] = field(default_factory=dict)
     errors: Counter[Part] = field(default_factory=Counter)
     profiles: list[Profile] = field(default_factory=list)
     dropped: int = 0
@@ -259,7 +263,23 @@ class RecordedRun:
 
     @cached_property
     def job(self) -> Job:
-        return Job(chain(self.lives, self.relatives))
+        return Job(chain(self.lives, [life for other in self.relatives for life in other.lives]))
+
+    @property
+    def job_launches(self) -> list[tuple["RecordedRun", Launch]]:
+        """Return the job's launches, oldest first, each with the run that it belongs to."""
+        joined = {(life.process.run, life.process.launch) for life in self.job.lives}
+        others = [(run, one) for run in self.relatives for one in run.launches if (run.id, one.id) in joined]
+        return sorted([*((self, one) for one in self.launches), *others], key=lambda pair: pair[1].began)
+
+    def as_relative(self) -> "RecordedRun":
+        """Return the run with only each process's last step, which is all that another run's report needs of it."""
+        launches = []
+        for launch in self.launches:
+            last = {(rank.process, rank.process.pid): step.trace_id for step in launch.steps for rank in step.everyone}
+            kept = set(last.values())
+            launches.append(replace(launch, steps=[step for step in launch.steps if step.trace_id in kept], calls={}))
+        return replace(self, launches=launches, trainings=[], relatives=[])
 
     @cached_property
     def steps(self) -> list[JobStep]:

@@ -48,23 +48,23 @@ def open_run(files: Files, choice: Choice, advance: Callable[[int], None] = lamb
     return run
 
 
-def _relatives(run: RecordedRun, folder: Path) -> list[Course]:
+def _relatives(run: RecordedRun, folder: Path) -> list[RecordedRun]:
     """The runs beside this one are picked by their state files, and only those of the same job are read."""
-    known = {run.id, *(life.process.run for life in run.relatives)}
+    known = {run.id, *(other.id for other in run.relatives)}
     candidates = []
     for path in folder.absolute().parent.glob(f"*/rank-0.*{layout.BEACON}"):
         with contextlib.suppress(OSError, ValueError):
             if (found := state.read(path)).output and found.process.run not in known:
                 candidates.append(Course(found.process, state=found, output=found.output))
     paths = [life.state.path for life in chain(run.lives, candidates) if life.process.run not in known and life.state]
-    lives = []
+    relatives = []
     for other in dict.fromkeys(path.parent for path in paths if path):
         try:
             theirs = finding.find([other])
-            lives += load(finding.latest(theirs)).lives
+            relatives.append(load(finding.latest(theirs)).as_relative())
         except RecordError as error:
             run.notes.append(f"Another launch of this job is left out: {error}")
-    return lives
+    return relatives
 
 
 def _choose(run: RecordedRun, choice: Choice) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from otel_train import names
-from otel_train.analysis.findings.finding import Finding
+from otel_train.analysis.findings.finding import STOPS, Finding
 from otel_train.analysis.reading.course import Array, Course
 from otel_train.analysis.reading.model import RecordedRun
 from otel_train.record import history
@@ -74,7 +74,7 @@ def _marks(lives: list[Course], findings: list[Finding]) -> dict[str, Array]:
         for life in (life for life in lives if life.process.launch == (finding.launch or "")):
             is_named = np.isin(life[STEP], finding.steps)
             found.append(
-                life[START][is_named] if is_named.any() else life[START][-1:][: finding.kind in ("crash", "hang")]
+                life[START][is_named] if is_named.any() else life[START][-1:][: finding.kind in STOPS]
             )
     restarts = np.array([life[START][0] for life in lives[1:]])
     return {"restart": restarts, "evaluation": np.concatenate(evaluations), "finding": np.concatenate(found)}

@@ -116,7 +116,8 @@ def _evidence(finding: Finding, graphs: list[Flame], timelines: list[Timeline], 
     if run.steady and finding.kind in ("straggler", "serial", "imbalance", "stage_imbalance", "idle"):
         links["ranks"] = "heat"
     for timeline in timelines:
-        if timeline.step.number in ((finding.step,) if finding.step is not None else finding.steps):
+        is_same_launch = any(process.launch == (finding.launch or "") for process in timeline.step.ranks)
+        if is_same_launch and timeline.step.number in ((finding.step,) if finding.step is not None else finding.steps):
             links.setdefault("timeline", f"{timeline.step.trace_id:032x}")
     if finding.kind in ("startup", "lost_work", "housekeeping") and run.job.wall_seconds:
         links["wall clock"] = "clock"
@@ -206,6 +207,7 @@ def render(run: RecordedRun, report: Report, timelines: list[Timeline]) -> str:
         faults=FAULTS,
         headline=figures.headline(report),
         job_lines=list(figures.job_lines(report)),
+        all_clear=figures.all_clear(report),
         worth=figures.worth,
         tables=[
             *([figures.training_table(report)] if len(report.trainings) > 1 else []),
