@@ -29,17 +29,12 @@ class Node:
 
 
 def paths(tally: Tally) -> Iterator[tuple[Path, float]]:
-    """Each stack with its seconds, which add up to the step. Data's are split as its workers' are, if it has any."""
+    """Yield each stack with its seconds. A part keeps the time that no sample covers, so they add up to the step."""
     for part in sorted(tally.spent, key=step_order):
         left = tally.spent[part] / tally.steps
-        found = tally.seconds(part, (stacks.OWN, stacks.LINE, stacks.MODEL))
-        if in_workers := {
-            stack: seconds for stack, seconds in tally.seconds(part, (stacks.WORKER,)).items() if seconds
-        }:
-            found = {stack: left * seconds / sum(in_workers.values()) for stack, seconds in in_workers.items()}
-        for stack, seconds in found.items():
+        for stack, seconds in tally.shown(part).items():
             frames = [f"{frame.function} ({os.path.basename(frame.file)}:{frame.line})" for frame in stack.frames]
-            worker = "DataLoader worker" if in_workers else ""
+            worker = "DataLoader worker" if stack.kind == stacks.WORKER else ""
             yield tuple(filter(None, (part.name, worker, *frames, stack.call))), seconds
             left -= seconds
         yield (part.name,), max(left, 0.0)

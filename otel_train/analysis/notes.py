@@ -14,6 +14,8 @@ from otel_train.record.summary import Work
 _MAX_LAUNCHES = 8
 _MAX_REASONS = 4
 _COSTLY = 0.05
+_LARGE = 0.15  # Of a step.
+_THIN = 0.8  # Of a part, that its samples stand for.
 
 
 def notes(run: RecordedRun, main: RecordedRun, total: Work, overhead: float | None) -> Iterator[str]:
@@ -23,6 +25,7 @@ def notes(run: RecordedRun, main: RecordedRun, total: Work, overhead: float | No
     yield from _coverage(run)
     yield from _libraries(run)
     yield from _ranks(main)
+    yield from _thin_samples(main)
     yield from _absent_figures(main, total)
     yield from _cost(run, overhead)
     yield from _losses(run)
@@ -94,6 +97,16 @@ def _ranks(run: RecordedRun) -> Iterator[str]:
             f"Own time in {', '.join(hidden)} includes waiting, for collectives on another stream. No straggler is "
             "named there."
         )
+
+
+def _thin_samples(run: RecordedRun) -> Iterator[str]:
+    """Yield a note for the large parts whose functions' times fall well short, for want of samples."""
+    tally = run.tally
+    large = [part for part, spent in tally.spent.items() if spent >= _LARGE * run.step_seconds * tally.steps]
+    thin = [part for part in large if tally.coverage(part) < _THIN and any(tally.seconds(part).values())]
+    if thin:
+        covered = " and ".join(f"{tally.coverage(part):.0%} of {in_words(part)}" for part in thin)
+        yield f"Samples stand for only {covered}, so the functions there may have taken longer than is shown."
 
 
 def _absent_figures(run: RecordedRun, total: Work) -> Iterator[str]:

@@ -25,7 +25,7 @@ from otel_train.analysis.overview import (
     what_if,
 )
 from otel_train.analysis.reading.model import RecordedRun, known_only_from
-from otel_train.analysis.reading.samples import PROGRAMS_OWN, leading_cause
+from otel_train.analysis.reading.samples import Cause, Seconds, keys_of, leading_cause
 from otel_train.phases import GENERATION, SCORING, STEP_PHASES, TRAINING, phase_named
 from otel_train.record import stacks
 from otel_train.record.breakdown import Part
@@ -35,6 +35,7 @@ from otel_train.record.stacks import Code
 from otel_train.record.summary import Work
 
 _FUNCTIONS_IN_A_PHASE = 3
+_NEARLY_ALL = 0.8
 
 
 @dataclass
@@ -131,7 +132,9 @@ class Function:
     seconds: float  # For a step, on one rank.
     share: float  # Of the step.
     is_models_work: bool
-    role: str | None = None
+    role: str | None
+    total_seconds: float  # Over all the measured steps, on one rank.
+    is_one_line: bool  # Otherwise the figures are the whole function's, and the line is that which holds most.
 
 
 @dataclass
@@ -304,14 +307,38 @@ def _phases(run: RecordedRun) -> list[PhaseRow]:
 
 def _functions(run: RecordedRun) -> Iterator[Function]:
     for part in sorted({stack.part for stack in run.tally.sampled}, key=step_order):
-        left = run.tally.seconds(part, (*PROGRAMS_OWN, stacks.MODEL))
+        left = whole = run.tally.shown(part)
         for _ in range(_FUNCTIONS_IN_A_PHASE):
             if (cause := leading_cause(left, at_least=0.03 * run.step_seconds)) is None:
                 break
             left = {stack: seconds for stack, seconds in left.items() if stack not in cause.stacks}
-            is_models = all(stack.kind == stacks.MODEL for stack in cause.stacks)
-            share = cause.seconds / run.step_seconds
-            yield Function(*part, cause.code, cause.call or None, cause.seconds, share, is_models, run.role)
+            seconds, call, is_one_line = _as_in_the_flame_graph(cause, whole)
+            yield Function(
+                *part,
+                cause.code,
+                call,
+                seconds,
+                share=seconds / run.step_seconds,
+                is_models_work=all(stack.kind == stacks.MODEL for stack in cause.stacks),
+                role=run.role,
+                total_seconds=seconds * len(run.steady),
+                is_one_line=is_one_line,
+            )
+
+
+def _as_in_the_flame_graph(cause: Cause, whole: Seconds) -> tuple[float, str | None, bool]:
+    """Return a row's seconds, its call, and whether it is of one line, so that the figure is that of what it names.
+
+    It is narrowed to the line, and then to the call, only where that holds nearly all of the time.
+    """
+    in_function = {stack: seconds for stack, seconds in whole.items() if cause.key in keys_of(stack)}
+    at_line = {stack: seconds for stack, seconds in whole.items() if cause.code in stack.frames}
+    if sum(at_line.values()) < _NEARLY_ALL * sum(in_function.values()):
+        return sum(in_function.values()), None, False
+    in_call = sum(s for stack, s in at_line.items() if (stack.frames[-1], stack.call) == (cause.code, cause.call))
+    if cause.call and in_call >= _NEARLY_ALL * sum(at_line.values()):
+        return in_call, cause.call, True
+    return sum(at_line.values()), None, True
 
 
 def _stages(whole: RecordedRun, run: RecordedRun, total: Work) -> list[Stage]:

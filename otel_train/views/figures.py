@@ -201,16 +201,18 @@ def _function_table(report: Report) -> Table:
     largest = heapq.nlargest(_MAX_FUNCTIONS, report.functions, key=lambda function: function.share)
     rows = []
     for function in (function for function in report.functions if function in largest):
-        place = f"{function.code.function} ({os.path.basename(function.code.file)}:{function.code.line})"
-        name = f"{names.span_name(function.phase, function.target)}: {place}"
+        line = f":{function.code.line}" if function.is_one_line else ""
+        code = f"{function.code.function} ({os.path.basename(function.code.file)}{line})"
+        name = f"{names.span_name(function.phase, function.target)}: {code}"
         rows.append(
             [
                 f"{name} > {function.call}" if function.call else name,
                 percent(function.share),
                 duration(function.seconds),
+                duration(function.total_seconds),
             ]
         )
-    return Table("Top functions, from sampled stacks", ["phase: function > call", "share", "a step"], rows)
+    return Table("Top functions, from sampled stacks", ["phase: function > call", "share", "a step", "in all"], rows)
 
 
 def other_tables(report: Report) -> Iterator[Table]:

@@ -48,7 +48,7 @@ def _cause(run: RecordedRun, number: int, excess: float) -> tuple[int | None, Ca
     causes = {
         rank.rank: cause
         for rank in ranks
-        if (cause := leading_cause(run.tally_of_ranks([rank]).seconds(), at_least=excess / 2))
+        if (cause := leading_cause(run.tally_of_ranks([rank]).split(), at_least=excess / 2))
         and not cause.call.startswith(("torch.", "accelerate.", ".wait"))
     }
     rank, cause = max(causes.items(), key=lambda item: item[1].seconds, default=(None, None))

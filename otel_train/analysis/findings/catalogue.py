@@ -145,7 +145,7 @@ def _is_explained(finding: Finding, by: Explanation) -> bool:
     if finding.phase is None or by.finding.rank not in (None, finding.rank):
         return False
     if by.finding.kind == "drift" and finding.kind == "slow_step":
-        return (finding.phase, finding.target) == (by.finding.phase, by.finding.target)
+        return False  # The steps that are only as slow as their neighbours have been left out.
     if by.finding.kind == "setting" and (finding.rank is not None or finding.kind in ("hotspot", "padding")):
         return False  # A setting that all the ranks have explains neither one rank's lag, nor other waste.
     return by.seconds.get(Part(finding.phase, finding.target), 0.0) >= (finding.seconds or 0.0) / 2 > 0

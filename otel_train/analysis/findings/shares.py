@@ -64,7 +64,7 @@ def cause_in(tally: Tally, part: Part, kinds: tuple[str, ...] = PROGRAMS_OWN) ->
     if in_workers := tally.seconds(part, (stacks.WORKER,)):
         cause = leading_cause(in_workers, at_least=sum(in_workers.values()) / 2)
     else:
-        cause = leading_cause(tally.seconds(part, kinds), at_least=tally.spent.get(part, 0.0) / max(tally.steps, 1) / 2)
+        cause = leading_cause(tally.split(part, kinds), at_least=tally.spent.get(part, 0.0) / max(tally.steps, 1) / 2)
     return cause if cause is not None and tally.evidence(cause) >= _LEAST_EVIDENCE else None
 
 
@@ -72,13 +72,13 @@ def cause_of_excess(slow: Tally, usual: Tally, part: Part, excess: float) -> Cau
     """What runs in a part of the `slow` steps and not in the `usual` ones, if that is most of the `excess` seconds."""
     if slow.seconds(part, (stacks.WORKER,)):
         return cause_in(slow, part)
-    ordinary = usual.seconds(part)
-    grown = {stack: max(seconds - ordinary.get(stack, 0.0), 0.0) for stack, seconds in slow.seconds(part).items()}
+    ordinary = usual.split(part)
+    grown = {stack: max(seconds - ordinary.get(stack, 0.0), 0.0) for stack, seconds in slow.split(part).items()}
     cause = leading_cause(grown, at_least=excess / 2)
     if cause is None:
         # A slow device slows all of a model's lines. One is named only if it alone outlasts the usual whole.
         whole = usual.spent.get(part, 0.0) / max(usual.steps, 1)
-        cause = leading_cause(slow.seconds(part, (stacks.MODEL,)), at_least=max(2 * whole, excess / 2))
+        cause = leading_cause(slow.split(part, (stacks.MODEL,)), at_least=max(2 * whole, excess / 2))
         cause = cause if cause is not None and cause.call else None
     return cause if cause is not None and slow.evidence(cause) >= _LEAST_EVIDENCE else None
 

@@ -20,6 +20,7 @@ from otel_train.record.summary import RankStep
 # Chores that the user has asked for do not make a step slow. Compiling does.
 _PLANNED = phases_where(lambda phase: phase.is_chore and not phase.interrupts)
 _MAX_COMPARED = 200
+_NEIGHBOURS = 5  # On each side.
 
 
 class _Case(NamedTuple):
@@ -30,6 +31,7 @@ class _Case(NamedTuple):
     step: JobStep
     rank: RankStep
     alike: list[JobStep]
+    is_sudden: bool  # Whether it stands out from the steps around it too.
 
 
 def find(run: RecordedRun, others: list[Finding]) -> Iterator[Finding]:
@@ -49,6 +51,8 @@ def _covers(other: Finding, part: Part, case: _Case, all_steps: int) -> bool:
         return other.phase == part.phase
     if (other.phase, other.target) != part:
         return False
+    if other.kind == "drift":
+        return not case.is_sudden
     is_in_few = len(other.steps) < all_steps
     return other.rank == case.rank.rank or (is_in_few and case.step.number in other.steps)
 
@@ -67,9 +71,9 @@ def _cases(steps: list[JobStep]) -> Iterator[tuple[Part, _Case]]:
     usual = median(chain.from_iterable(times))
     parts = {part for step in steps for part in step.parts if part.phase != names.WAIT and part.phase not in _PLANNED}
     usual_parts: dict[Part, float] = {}
-    for step, seconds in zip(steps, times, strict=True):
+    for index, (step, seconds) in enumerate(zip(steps, times, strict=True)):
         excess = max(seconds) - usual
-        if excess < max(0.05, usual / 2):
+        if not _stands_out(max(seconds), usual):
             continue
         usual_parts = usual_parts or {part: median(s.parts.get(part, 0.0) for s in steps) for part in parts}
         changes = [(r.parts[p] - usual_parts[p], r, p) for r in step.ranks.values() for p in parts & r.parts.keys()]
@@ -77,11 +81,16 @@ def _cases(steps: list[JobStep]) -> Iterator[tuple[Part, _Case]]:
             continue
         growth, rank, part = max(changes, key=lambda change: change[0])
         if growth >= excess / 3:  # Otherwise it only waited out what happened at the end of the step before.
-            yield part, _Case(growth, usual, step, rank, steps)
+            around = median(chain.from_iterable(times[max(index - _NEIGHBOURS, 0) : index + _NEIGHBOURS + 1]))
+            yield part, _Case(growth, usual, step, rank, steps, _stands_out(max(seconds), around))
+
+
+def _stands_out(seconds: float, usual: float) -> bool:
+    return seconds - usual >= max(0.05, usual / 2)
 
 
 def _finding(run: RecordedRun, part: Part, cases: list[_Case]) -> Finding:
-    growth, usual, step, rank, others = max(cases, key=lambda case: case.growth)
+    growth, usual, step, rank, others, _ = max(cases, key=lambda case: case.growth)
     slow = {case.step.trace_id for case in cases}
     ordinary = [other for other in others if other.trace_id not in slow][:_MAX_COMPARED]
     cause = cause_of_excess(run.tally_of_ranks([rank]), run.tally_of(ordinary), part, growth)

@@ -21,46 +21,85 @@ Key = tuple[str, str, int]
 PROGRAMS_OWN = (stacks.OWN, stacks.LINE)
 _BESIDE = (stacks.WORKER, stacks.THREAD)
 _ON_DEVICE = phases_where(lambda phase: phase.runs_model or phase.is_update)
+_LONG = 0.1  # Seconds of a part in one step, which is two samples at the default rate.
+
+
+class _Pool:
+    """Samples, and the time of the parts that they fell in."""
+
+    def __init__(self) -> None:
+        self.sampled: defaultdict[Stack, float] = defaultdict(float)
+        self.spent: defaultdict[Part, float] = defaultdict(float)
+        self.on_host: defaultdict[Part, float] = defaultdict(float)
+
+    def add(self, stack: Stack, seconds: float) -> None:
+        self.sampled[stack] += seconds
+        if stack.kind not in (*_BESIDE, stacks.SYNC):
+            self.on_host[stack.part] += seconds
+
+    def charge(self, stack: Stack, *, on_cpu: bool, may_scale_up: bool) -> float:
+        """Return the stack's share of its part's time, by its share of that part's samples."""
+        sampled = self.sampled.get(stack, 0.0)
+        if stack.kind in _BESIDE or not sampled:
+            return sampled
+        on_host, spent = self.on_host[stack.part], self.spent[stack.part]
+        # The host runs ahead of a device. Code costs no more than the device's time in its span, and nothing where
+        # the device had more to do there than the host.
+        if not on_cpu and stack.part.phase in _ON_DEVICE and on_host < 0.8 * spent:
+            return 0.0
+        share = spent * sampled / on_host
+        return share if on_cpu and may_scale_up else min(share, sampled)
 
 
 class Tally:
     """The stacks of some ranks' steps.
 
-    Samples lean towards code that holds the GIL, so they give only the split of a part's time, and spans the total.
+    The sampler needs the GIL, so a short part gets more or fewer samples than its due, by where the GIL is let go.
+    One that is long in a step gets its due. The two are pooled apart, so that a stall keeps its own length.
     """
 
     def __init__(self, ranks: Iterable[RankStep], *, on_cpu: bool) -> None:
         self.steps = 0
         self.sampled: defaultdict[Stack, float] = defaultdict(float)
         self.spent: defaultdict[Part, float] = defaultdict(float)
+        self._on_cpu = on_cpu
+        self._pools = short, long = _Pool(), _Pool()
         for rank in ranks:
             self.steps += 1
             for part, seconds in rank.parts.items():
                 self.spent[part] += seconds
+                (long if seconds >= _LONG else short).spent[part] += seconds
             for stack, seconds in stacks.unfold(rank.stacks) if rank.stacks else ():
                 self.sampled[stack] += seconds
-        self._on_cpu = on_cpu
-        self._on_host: defaultdict[Part, float] = defaultdict(float)
-        for stack, seconds in self.sampled.items():
-            if stack.kind not in (*_BESIDE, stacks.SYNC):
-                self._on_host[stack.part] += seconds
+                (long if rank.parts.get(stack.part, 0.0) >= _LONG else short).add(stack, seconds)
 
     def seconds(self, part: Part | None = None, kinds: tuple[str, ...] = PROGRAMS_OWN) -> Seconds:
-        """A mean for one rank's step, of each stack of these kinds."""
-        chosen = (s for s in self.sampled if s.kind in kinds and s.frames and part in (None, s.part))
-        return {stack: self._charge(stack) / self.steps for stack in chosen}
+        """Return each stack's mean for one rank's step. It is never more than was sampled, or than its part took."""
+        return self._charges(part, kinds, may_scale_up=False)
 
-    def _charge(self, stack: Stack) -> float:
-        sampled, on_host, spent = self.sampled[stack], self._on_host[stack.part], self.spent.get(stack.part, 0.0)
-        if stack.kind in _BESIDE or not sampled:
-            return sampled
-        if self._on_cpu:
-            return spent * sampled / on_host
-        # The host runs ahead of a device. Code costs no more than the device's time in its span, and nothing where
-        # the device had more to do there than the host.
-        if stack.part.phase in _ON_DEVICE and on_host < 0.8 * spent:
-            return 0.0
-        return min(spent * sampled / on_host, sampled)
+    def split(self, part: Part | None = None, kinds: tuple[str, ...] = PROGRAMS_OWN) -> Seconds:
+        """Return the same, with all of a part's time shared out. It is for choosing a function, and is no figure."""
+        return self._charges(part, kinds, may_scale_up=True)
+
+    def shown(self, part: Part) -> Seconds:
+        """Return the seconds that the table and the flame graph both show. Data's are its workers', if it has any."""
+        in_workers = {stack: seconds for stack, seconds in self.seconds(part, (stacks.WORKER,)).items() if seconds}
+        if not in_workers:
+            return self.seconds(part, (*PROGRAMS_OWN, stacks.MODEL))
+        scale = min(self.spent.get(part, 0.0) / self.steps / sum(in_workers.values()), 1.0)
+        return {stack: seconds * scale for stack, seconds in in_workers.items()}
+
+    def coverage(self, part: Part) -> float:
+        """Return the share of a part's time that its samples stand for."""
+        covered = sum(min(pool.on_host.get(part, 0.0), pool.spent.get(part, 0.0)) for pool in self._pools)
+        return covered / self.spent[part] if self.spent.get(part) else 1.0
+
+    def _charges(self, part: Part | None, kinds: tuple[str, ...], *, may_scale_up: bool) -> Seconds:
+        def charge(stack: Stack) -> float:
+            return sum(pool.charge(stack, on_cpu=self._on_cpu, may_scale_up=may_scale_up) for pool in self._pools)
+
+        chosen = (s for s in self.sampled if s.kind in kinds and s.frames and part in (None, s.part))
+        return {stack: charge(stack) / self.steps for stack in chosen}
 
     def evidence(self, cause: "Cause") -> float:
         """The sampled seconds behind it, over all the steps."""

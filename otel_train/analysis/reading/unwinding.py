@@ -56,6 +56,6 @@ class Unwinding:
         if not last:
             return None
         opened = [span.name for span in last if not phase_named(span.phase).spans_process]
-        # Skipping batches makes progress that no span shows, and so may the spans that a full step has dropped.
+        # Skipping batches makes progress that no span shows, and a full step has dropped the spans that would.
         is_blind = any(span.phase == names.RESUME or span.number(names.DROPPED_SPANS) for span in last)
         return Standstill(0.0 if is_blind else (last[-1].end - self.progress) / 1e9, opened, self.step)

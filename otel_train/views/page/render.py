@@ -84,6 +84,7 @@ class Flame(NamedTuple):
     role: str | None
     straggler: Finding | None
     boxes: list[Box]
+    steps: int  # That its seconds are a mean of, or 0 for a straggler's.
 
 
 def _with_code(text: str) -> Markup:
@@ -97,9 +98,10 @@ def _asset(name: str) -> Markup:
 
 
 def _flames(run: RecordedRun, report: Report) -> list[Flame]:
-    found = [(view.role, None, boxes(flames.tree(view.tally))) for view in run.views if view.tally.sampled]
+    sampled = [view for view in run.views if view.tally.sampled]
+    found = [(view.role, None, boxes(flames.tree(view.tally)), len(view.steady)) for view in sampled]
     stragglers = [finding for finding in report.findings if finding.kind == "straggler"][:_MAX_DIFFERENCES]
-    against = [(s.role, s, boxes(*trees)) for s in stragglers if (trees := flames.against_peers(run, s))]
+    against = [(s.role, s, boxes(*trees), 0) for s in stragglers if (trees := flames.against_peers(run, s))]
     return [Flame(f"flame-{number}", *flame) for number, flame in enumerate([*found, *against]) if flame[2]]
 
 
