@@ -18,6 +18,7 @@ from otel_train.export import otlp
 from otel_train.export.channel import Channel
 from otel_train.export.request import Request
 from otel_train.record.spans import Batch, SpanData
+from otel_train.views.text import plain
 
 OK, NOTE, PROBLEM = "ok", "note", "problem"
 _STYLES = {OK: "green", NOTE: "yellow", PROBLEM: "bold red"}
@@ -44,7 +45,7 @@ def examine(out: Console) -> bool:
         grid.add_column(overflow="fold")
         for verdict, message in checks():
             healthy &= verdict != PROBLEM
-            grid.add_row(Text(f"  {verdict}", _STYLES[verdict]), Text(message))
+            grid.add_row(Text(f"  {verdict}", _STYLES[verdict]), plain(message))
         out.print(grid)
     return healthy
 

@@ -1,7 +1,10 @@
 """The commands and their arguments. What each does is in a file of its own."""
 
 import contextlib
+import io
 import math
+import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,7 @@ from otel_train.analysis.reading.files import latest
 from otel_train.analysis.reading.opening import Choice, files_of
 from otel_train.analysis.reading.parse import RecordError
 from otel_train.cli import runs
+from otel_train.text import printable
 from otel_train.version import __version__
 from otel_train.views import text
 
@@ -32,13 +36,22 @@ class _UnreadableError(click.ClickException):
 
 
 class _Commands(click.Group):
+    """Turns a run that cannot be read into a message, and keeps the names in any message as text."""
+
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # A name may hold what its encoding lacks.
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
             raise
         except (RecordError, OSError) as error:
-            raise _UnreadableError(str(error)) from None
+            raise _UnreadableError(printable(str(error))) from None
+        except click.ClickException as error:
+            if printable(error.message) == error.message:
+                raise
+            kind = click.ClickException if error.exit_code == 1 else _UnreadableError
+            raise kind(printable(error.format_message())) from None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -48,7 +61,13 @@ def main() -> None:
 
 
 def _print_json(value: object) -> None:
-    click.echo(msgspec.json.format(msgspec.json.encode(value, enc_hook=lambda number: number.item())))
+    """JSON escapes only the first 32 control characters, and a terminal acts on some later ones too."""
+    encoded = msgspec.json.format(msgspec.json.encode(value, enc_hook=lambda number: number.item())).decode()
+    click.echo(re.sub(r"[^\n -~]", lambda found: _as_json(found[0]), encoded).encode())
+
+
+def _as_json(character: str) -> str:
+    return character if printable(character) == character else f"\\u{ord(character):04x}"
 
 
 @main.command()
@@ -138,7 +157,7 @@ def compare(a: Path, b: Path, fail_above: float | None, as_json: bool) -> None:
         else:
             text.print_comparison(result, text.console())
     if stops:
-        raise click.ClickException(f"B crashed or hung: {text.printable(stops[-1])}")
+        raise click.ClickException(f"B crashed or hung: {stops[-1]}".replace("\n", " "))
     verdict = result.verdict
     if fail_above is not None and verdict.significant and (verdict.change or 0) > fail_above:
         raise click.ClickException(f"B is {verdict.change:.0%} slower, and the limit is {fail_above * 100:g}%.")

@@ -10,6 +10,7 @@ from otel_train.analysis.reading.processes import read_states
 from otel_train.record import layout
 from otel_train.record.blame import ranks_in_words
 from otel_train.record.state import RUNNING
+from otel_train.text import printable
 
 
 def request_profile(files: Files, ranks: Sequence[int], steps: int) -> None:
@@ -23,7 +24,8 @@ def request_profile(files: Files, ranks: Sequence[int], steps: int) -> None:
         draft = running[rank].with_suffix(".request-draft")
         draft.write_text(str(steps))
         draft.replace(running[rank].with_suffix(layout.PROFILE_REQUEST))
+    folder = running[ranks[0]].parent / "profiles"
     click.echo(
         f"Asked {ranks_in_words(set(ranks))} to profile {steps} step(s), after warming the profiler up.\n"
-        f"They will appear in {running[ranks[0]].parent / 'profiles'}, and `otel-train report` will list them."
+        f"They will appear in {printable(str(folder))}, and `otel-train report` will list them."
     )

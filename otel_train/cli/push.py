@@ -20,6 +20,7 @@ from otel_train.export.chunks import chunks
 from otel_train.export.replies import Reply
 from otel_train.export.request import Request
 from otel_train.record.spans import Batch
+from otel_train.text import printable
 
 _MOST_WAITS = 5  # For one request, when the server says how long to wait.
 _PATIENCE = 60.0  # Seconds, for those waits together.
@@ -70,7 +71,7 @@ def push_run(files: Files, run_id: str | None) -> None:
 
     refusal, rejection = _send_all(_requests(files, run_id, bookmark), channel, bookmark)
     for note in files.notes:
-        click.echo(note, err=True)
+        click.echo(printable(note), err=True)
     taken = len(bookmark.done) - bookmark.rejected
     if refusal is not None:
         again = "goes on from there" if bookmark.is_saved else f"will repeat them, as {bookmark.path} cannot be written"

@@ -102,4 +102,4 @@ def _log(folder: Path, out: Console) -> None:
         for finding in recent.findings:
             if (key := (finding.kind, finding.role, finding.rank, finding.phase, finding.target)) not in said:
                 said.add(key)
-                out.print(text.plain(f"{finding.kind}: {finding.summary}"))
+                out.print(text.plain(f"{finding.kind}: {' '.join(text.summary_lines(finding))}"))

@@ -4,7 +4,7 @@ import zlib
 from array import array
 from collections.abc import Iterator, Sequence
 from math import nan
-from typing import IO, Any
+from typing import IO, Annotated, Any
 
 import msgspec
 import numpy as np
@@ -32,6 +32,14 @@ _FIGURES = (
     *(STEP, START, SECONDS, TRAINING, SET_APART, HOST_MEMORY, WORKER_MEMORY, DEVICE_MEMORY),
     *(TOKENS, LENGTH, REWARD, NOT_FINITE),
 )
+
+
+class _Head(msgspec.Struct):
+    """The line of JSON before a block."""
+
+    process: dict[str, Any]
+    columns: list[str]
+    bytes: Annotated[int, msgspec.Meta(ge=0, le=_MAX_BLOCK)]
 
 
 def row_of(step: RankStep) -> Row:
@@ -105,14 +113,16 @@ def decode(file: IO[bytes]) -> Iterator[tuple[dict[str, Any], Columns]]:
     """Each block, with its process's attributes. Raises ValueError at one that is damaged."""
     while line := file.readline(2**20):
         try:
-            head = msgspec.json.decode(line)
-            raw = zlib.decompressobj().decompress(file.read(min(head["bytes"], _MAX_BLOCK)), _MAX_BLOCK)
-            planes = np.frombuffer(raw, np.uint8).reshape(len(head["columns"]), 8, -1)
+            head = msgspec.json.decode(line, type=_Head)
+            raw = zlib.decompressobj().decompress(file.read(head.bytes), _MAX_BLOCK)
+            planes = np.frombuffer(raw, np.uint8).reshape(len(head.columns), 8, -1)
             values = np.ascontiguousarray(planes.swapaxes(1, 2)).view("<f8")[:, :, 0]
-            columns = dict(zip(head["columns"], values, strict=True))
-            process, needed = dict(head["process"]), [columns[k] for k in (STEP, START, SECONDS, TRAINING, SET_APART)]
-        except (KeyError, TypeError, zlib.error) as error:
-            raise ValueError("a block is damaged") from error
-        if not np.isfinite(needed).all():
-            raise ValueError("a block is damaged")
-        yield process, columns
+        except (RecursionError, zlib.error) as error:
+            raise ValueError("a block cannot be unpacked") from error
+        columns = dict(zip(head.columns, values, strict=True))
+        for key in (STEP, START, SECONDS, TRAINING, SET_APART):
+            if key not in columns or not (np.abs(columns[key]) < 2**62).all():
+                raise ValueError(f"a block has no usable `{key}`")
+        if (columns[SECONDS] < 0).any():
+            raise ValueError("a step has a negative duration")
+        yield head.process, {key: np.where(np.isinf(column), nan, column) for key, column in columns.items()}

@@ -146,7 +146,7 @@ def parse(content: bytes, alive: bool | None) -> RankState:
     except (ValueError, RecursionError) as error:
         raise ValueError(f"its description is not valid: {error}") from None
     launch, _, restart = about.launch.rpartition("/")
-    if not restart.isdecimal():
+    if not restart.isdecimal() or len(restart) > 9:
         raise ValueError("its launch has no restart count")
     process = Process(
         about.rank,

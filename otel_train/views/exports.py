@@ -1,6 +1,7 @@
 """A run as files for other tools: spreadsheets, Perfetto and speedscope."""
 
 import csv
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import IO, Any
@@ -18,13 +19,17 @@ from otel_train.phases import phase_named
 from otel_train.record.process import Process
 from otel_train.record.rows import FIGURES
 from otel_train.record.spans import SpanData
+from otel_train.text import printable
 
 _MAX_TRACKS = 64  # Of one process.
 
 
 def _as_text(cell: object) -> object:
-    """A spreadsheet would run a text that starts like a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+    """Return a text on one line, with a quote before it if a spreadsheet would take it for a formula."""
+    if not isinstance(cell, str):
+        return cell
+    starts_formula = unicodedata.normalize("NFKC", cell).lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{printable(cell)}" if starts_formula else printable(cell)
 
 
 def write_steps(run: RecordedRun, files: Files, out: IO[str]) -> None:
@@ -41,7 +46,7 @@ def write_stacks(run: RecordedRun, files: Files, out: IO[str]) -> None:
     totals: Counter[str] = Counter()
     for view in run.views:
         for path, seconds in flames.paths(view.tally):
-            frames = (" ".join(name.replace(";", ",").split()) for name in (view.role, *path) if name)
+            frames = (" ".join(printable(name).replace(";", ",").split()) for name in (view.role, *path) if name)
             totals[";".join(frames)] += round(seconds * view.tally.steps * 1e3)
     out.writelines(f"{stack} {milliseconds}\n" for stack, milliseconds in totals.items() if milliseconds)
 

@@ -14,7 +14,7 @@ from otel_train.analysis.findings.finding import FAULTS, Finding, duration
 from otel_train.analysis.reading.model import RecordedRun
 from otel_train.record.blame import is_waiting, open_part, ranks_in_words
 from otel_train.record.state import FAILED, RUNNING, RankState
-from otel_train.views.text import plain
+from otel_train.views.text import plain, summary_lines
 
 WIDTH = 80
 _SPARKS = 50
@@ -94,8 +94,8 @@ def screen(run_id: str, states: list[RankState], recent: Recent, *, is_unicode: 
     grid.add_row()
     for who, doing in _places(states):
         grid.add_row(plain(who), plain(doing))
-    shown: list[RenderableType] = [plain(f"Run {run_id}: {_pace(states, recent)}\n", "bold"), grid]
+    shown: list[RenderableType] = [plain(f"Run {run_id}: {_pace(states, recent)}", "bold"), "", grid]
     for finding in recent.findings[:_MAX_FINDINGS]:
         style = "bold red" if finding.kind in FAULTS else "bold yellow"
-        shown.append(Text.assemble("\n", (finding.kind, style), " ", plain(finding.summary.partition("\n")[0])))
+        shown.append(Text.assemble("\n", (finding.kind, style), " ", plain(summary_lines(finding)[0])))
     return Group(*shown)

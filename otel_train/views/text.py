@@ -1,7 +1,7 @@
 """The report and the comparison on a terminal, in 100 columns at most."""
 
-import re
 import shutil
+from collections.abc import Iterable
 from typing import Any
 
 from rich import box
@@ -11,10 +11,11 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from otel_train.analysis.compare import Change, Comparison
-from otel_train.analysis.findings.finding import FAULTS, Finding, duration
+from otel_train.analysis.findings.finding import FAULTS, STANDSTILLS, Finding, duration
 from otel_train.analysis.report import Report
 from otel_train.record.blame import in_words
 from otel_train.record.breakdown import Part
+from otel_train.text import printable
 from otel_train.views import figures
 
 WIDTH = 100
@@ -29,13 +30,18 @@ def console(*, stderr: bool = False, width: int = WIDTH) -> Console:
     return Console(width=width, stderr=stderr, **AS_TEXT)
 
 
-def printable(text: str) -> str:
-    """Names come from the traced program, and must not steer the terminal."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", text)
-
-
 def plain(text: str, style: str = "") -> Text:
+    """Return one line. Names come from the traced program, and must not steer the terminal or start a line."""
     return Text(printable(text), style)
+
+
+def _lines(lines: Iterable[str], style: str = "") -> Text:
+    return Text("\n".join(map(printable, lines)), style)
+
+
+def summary_lines(finding: Finding) -> list[str]:
+    """Return the lines of a summary. Only one that lists where the ranks stood has several, and its names are safe."""
+    return finding.summary.split("\n") if finding.kind in STANDSTILLS else [finding.summary]
 
 
 def print_report(report: Report, out: Console) -> None:
@@ -61,10 +67,11 @@ def _print_finding(finding: Finding, out: Console) -> None:
     grid = RichTable.grid(padding=(0, 2))
     grid.add_column(no_wrap=True, min_width=9)
     grid.add_column(overflow="fold")
-    grid.add_row(Text(finding.kind, "bold red" if finding.kind in FAULTS else "bold yellow"), plain(finding.summary))
+    kind = Text(finding.kind, "bold red" if finding.kind in FAULTS else "bold yellow")
+    grid.add_row(kind, _lines(summary_lines(finding)))
     grid.add_row("", plain(f"{figures.worth(finding)} {finding.advice}".lstrip(), "dim"))
     if finding.stack:
-        grid.add_row("", plain("\n".join(finding.stack.splitlines()[-_STACK_LINES:]), "dim"))
+        grid.add_row("", _lines(str(finding.stack).rstrip("\n").split("\n")[-_STACK_LINES:], "dim"))
     out.print(Padding(grid, (0, 0, 1, 0), expand=False))
 
 
@@ -110,8 +117,8 @@ def print_comparison(comparison: Comparison, out: Console) -> None:
         for row in (*comparison.phases, comparison.step)
     ]
     header = ["phase", "A", "B", "noise", "by the step", "by the token"]
-    title = f"A: {comparison.before}\nB: {comparison.after}\n"
-    _print_table(figures.Table(title, header, rows).without_empty_columns(), out)
+    out.print(_lines([f"A: {comparison.before}", f"B: {comparison.after}"], "bold"))
+    _print_table(figures.Table("", header, rows).without_empty_columns(), out)
     verdict, unit = comparison.verdict, "token" if comparison.step.per_token else "step"
     out.print("A change in brackets is within the noise.", style="dim")
     if verdict.significant and verdict.change:
@@ -128,4 +135,4 @@ def print_comparison(comparison: Comparison, out: Console) -> None:
         _print_table(figures.Table("What differs", ["", "A", "B"], rows), out)
     for name, stops in (("A", comparison.before_stops), ("B", comparison.after_stops)):
         for stop in stops:
-            out.print(plain(f"{name} crashed or hung: {stop}", "bold red"))
+            out.print(plain(f"{name} crashed or hung: {stop}".replace("\n", " "), "bold red"))

@@ -1,7 +1,9 @@
 """Runs the planted jobs in real time. Each function here leaves a group of runs in `folder/otel-train-runs`."""
 
 import json
+import signal
 import sys
+import time
 from pathlib import Path
 
 from tests.recorded import scenarios
@@ -61,6 +63,31 @@ def hangs(folder):
 
 def _hangs_in(run_folder):
     return sum(span["train.phase"] == "hang" for span in spans.read(run_folder))
+
+
+@launch
+def endings(folder):
+    """Each job is ended `seconds` after it got to step 9."""
+    for name, (how, ranks, limit, number, seconds) in {
+        "holds_the_gil-terminated": ("regex", 1, 2, signal.SIGTERM, 4.5),
+        "holds_the_gil-killed_early": ("regex", 1, 300, signal.SIGKILL, 4.5),
+        "holds_the_gil-ctrl_c": ("regex", 1, 2, signal.SIGINT, 4.5),
+        "sleeps-killed": ("sleep", 1, 2, signal.SIGKILL, 4.5),
+        "sleeps-ctrl_c": ("sleep", 1, 300, signal.SIGINT, 4.5),
+        "trains-ctrl_c": ("never", 1, 300, signal.SIGINT, 0.1),
+        "trains-terminated": ("never", 1, 300, signal.SIGTERM, 0.1),
+        "one_of_two_holds_the_gil-terminated": ("regex", 2, 2, signal.SIGTERM, 4.5),
+        "one_of_two_sleeps-terminated": ("sleep", 2, 300, signal.SIGTERM, 4.5),
+        "one_of_two_sleeps-ctrl_c": ("sleep", 2, 300, signal.SIGINT, 4.5),
+        "two_train-ctrl_c": ("never", 2, 300, signal.SIGINT, 0.1),
+    }.items():
+        (folder / "ready").unlink(missing_ok=True)
+        with started(job("ended", how, ranks=ranks), folder, OTEL_TRAIN_HANG_SECONDS=limit, **traced_as(name)) as one:
+            until((folder / "ready").exists)
+            time.sleep(seconds)
+            one.send_signal(number)
+            one.wait()
+    run([*launcher(1), "--max-restarts=1", "-m", "tests.jobs.ended", "killed once"], folder, **traced_as("restarted"))
 
 
 @launch

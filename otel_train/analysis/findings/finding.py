@@ -9,7 +9,8 @@ from otel_train.record.breakdown import Part
 from otel_train.record.stacks import Code
 from otel_train.record.state import RankState
 
-STOPS = ("crash", "hang", "interrupted")  # The kinds that say why a job stopped.
+STANDSTILLS = ("hang", "interrupted")
+STOPS = ("crash", *STANDSTILLS)  # The kinds that say why a job stopped.
 FAULTS = (*STOPS, "straggler")
 MAX_STEPS = 1000  # That a finding lists.
 

@@ -112,5 +112,5 @@ def read_histories(paths: list[Path], note: Callable[[str], None]) -> Iterator[t
             with path.open("rb") as file:
                 for attributes, columns in history.decode(file):
                     yield Process.of(attributes), columns
-        except (OSError, ValueError):
-            note(f"{name} is damaged or cut off. All that comes before the damage is counted.")
+        except (OSError, ValueError) as error:
+            note(f"{name} is damaged or cut off ({error}). All that comes before the damage is counted.")

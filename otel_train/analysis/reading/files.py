@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -46,6 +47,11 @@ class Files:
                 if is_ours or path.parent not in self.folders:
                     raise
                 self._note(f"Passed over a file: {error}")
+
+    def profile_at(self, recorded: str) -> str:
+        """Return a path that opens this profile. The recorded one names no user, and the run may have been moved."""
+        here = (folder.absolute() / "profiles" / Path(recorded).name for folder in self.folders)
+        return next((str(path) for path in here if os.path.isfile(path)), recorded)
 
     def _read(self, path: Path, advance: Callable[[int], None]) -> Iterator[Batch]:
         rotated = path.with_name(path.name + ".gz")
@@ -138,12 +144,16 @@ def _check_format(folder: Path) -> None:
     manifest = folder / layout.MANIFEST
     if not manifest.exists() or not manifest.stat().st_size:  # It is empty if the disk was full.
         return
+    remedy = f'It should hold {{"format": {layout.FORMAT}}}.'
     try:
-        version = int(json.loads(manifest.read_bytes())["format"])
-    except (OSError, ValueError, KeyError, TypeError):
-        raise RecordError(
-            f'{manifest} does not state a format. It should hold {{"format": {layout.FORMAT}}}.'
-        ) from None
+        version = json.loads(manifest.read_bytes())["format"]
+    except OSError as error:
+        raise RecordError(f"Cannot read {manifest}: {error.strerror or error}.") from None
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise RecordError(f"{manifest} does not state a format. {remedy}") from None
+    if type(version) is not int or version < 1:
+        given = "a list or an object" if isinstance(version, list | dict) else json.dumps(version)[:40]
+        raise RecordError(f"{manifest} gives its format as {given}, which is no whole number from 1 up. {remedy}")
     if version > layout.FORMAT:
         raise RecordError(
             f"{folder} has record format {version}, which is newer than the {layout.FORMAT} that this version "
