@@ -205,3 +205,60 @@ def test_a_text_log_is_parsed_once_at_most(tmp_path, monkeypatch):
 def test_ranks_that_are_claimed_and_absent_are_counted(tmp_path):
     claimed = TEXT.replace('"intValue": "2"}}]}', '"intValue": "900000"}}]}')
     assert "no record of 899998 ranks" in report(saved(tmp_path, claimed))["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [
+        *((value, f"its format as {value}") for value in ("Infinity", "-Infinity", "NaN", "true", "null", "1.5", "0")),
+        ("1e999", "its format as Infinity"),
+        ("[1]", "its format as a list"),
+        pytest.param("[" * 100_000, "does not state a format", id="nested"),
+    ],
+)
+def test_a_format_that_is_no_whole_number_is_named(tmp_path, value, words):
+    saved(tmp_path, f'{{"format": {value}}}', "run.json")
+    assert words in cli("report", tmp_path, status=2)
+
+
+@pytest.mark.parametrize("value", ["1e999", "Infinity", "[1]", '"one"', "true", "9" * 30])
+@pytest.mark.parametrize("key", ["rank", "epoch", "world_size"])
+def test_a_state_file_with_a_wrong_value_costs_only_itself(tmp_path, key, value):
+    (folder,) = shutil.copytree(RELEASED, tmp_path / "runs").iterdir()
+    path = min(folder.glob("*.state"))
+    content = path.read_bytes()
+    about = json.dumps(json.loads(content[2048:3072]) | {key: "?"}).replace('"?"', value)
+    path.write_bytes(content[:2048] + about.encode().ljust(1024) + content[3072:])
+    result = report(folder)
+    assert (result["steps"], f"{path.name} is damaged (its description" in result["notes"][0]) == (6, True)
+
+
+@pytest.mark.parametrize("value", ["1e999", "NaN", "-1", "1.5", "[1]", "true"])
+def test_a_history_with_a_wrong_value_costs_only_itself(tmp_path, value):
+    (folder,) = shutil.copytree(RELEASED.with_name("format-1-history"), tmp_path / "runs").iterdir()
+    (path,) = folder.glob("*.history")
+    path.write_bytes(re.sub(rb'"bytes":\d+', f'"bytes":{value}'.encode(), path.read_bytes(), count=1))
+    assert any(f"{path.name} is damaged" in note for note in report(folder)["notes"])
+
+
+@pytest.mark.parametrize("recorded", ["~/runs/a/profiles/step-3.json", "/scratch/<user>/a/profiles/step-3.json"])
+def test_a_profile_is_found_in_the_runs_folder_whatever_its_recorded_path(tmp_path, recorded):
+    records.write(
+        tmp_path / "run.jsonl", ranks=1, attributes=lambda n, _: n == 3 and {"rank": {"train.profile.path": recorded}}
+    )
+    assert [profile["path"] for profile in report(tmp_path)["profiles"]] == [recorded]
+    (tmp_path / "profiles").mkdir()
+    here = saved(tmp_path / "profiles", "{}", "step-3.json")
+    assert [profile["path"] for profile in report(tmp_path)["profiles"]] == [str(here)]
+
+
+@pytest.mark.parametrize(
+    ("frame", "shown"),
+    [("parse (~/job/a.py:3)", "`parse` (a.py:3)"), ("<string> (<string>:0)", "`<string>` (<string>:0)")],
+)
+def test_code_under_the_home_folder_or_with_no_file_is_named(tmp_path, frame, shown):
+    given = {"rank": {"train.stacks": f"metrics;own;;{frame} 300"}}
+    source = records.write(
+        tmp_path / "run.jsonl", records.plus(lambda *_: {"metrics": 0.3}), attributes=lambda *_: given
+    )
+    assert shown in report(source)["findings"][0]["summary"]

@@ -24,7 +24,7 @@ while not os.path.exists("stop"):
     with otel_train.step(), otel_train.span("reward", "judge\\x1b[31m"):
         fetch_verdict()
 """
-IN_THE_REWARD = r"rank 0 +step \d+: reward judge\?\[31m"
+IN_THE_REWARD = r"rank 0 +step \d+: reward judge\\x1b\[31m"
 
 
 def without_styles(drawn):

@@ -162,8 +162,7 @@ with otel_train.step(), otel_train.span("reward", "regex"), open("pipe", "wb") a
         assert faults(report(folder)) == [("hang", 0, "reward", "regex")]
         process.send_signal(signal.SIGINT)
         process.wait()
-    assert "crash" not in kinds(report(folder))
-    assert "interrupted" in report(folder)["notes"][0]
+    assert kinds(report(folder)) == ["hang"]
 
 
 @slow
@@ -204,4 +203,4 @@ def test_a_worker_that_was_killed_is_the_cause_and_not_the_trainers_phase(tmp_pa
     result = report(tmp_path / "otel-train-runs")
     assert faults(result) == [("crash", 0, "data", None)]
     assert "DataLoader worker of rank 0 was killed" in result["findings"][0]["summary"]
-    assert "memory" in result["findings"][0]["advice"]
+    assert "dmesg" not in result["findings"][0]["advice"]

@@ -21,9 +21,7 @@ _KILL_ADVICE = (
     "fault in native code."
 )
 _WORKER_ADVICE: dict[str | None, str] = {
-    "Killed": (
-        "The signal came from outside that worker. The scheduler's log or the host's says who sent it."
-    ),
+    "Killed": ("The signal came from outside that worker. The scheduler's log or the host's says who sent it."),
     "Bus error": "Most likely shared memory is full. Make /dev/shm larger (Docker's --shm-size), or use fewer workers.",
 }
 

@@ -145,6 +145,6 @@ def _advice(hang: Hang, state: RankState, *, is_silent: bool) -> str:
             f"It holds the GIL, so only `py-spy dump --pid {process.pid}` on {process.host} can show its stack. "
             "Run such code in another process, with a time limit."
         )
-    if state.idle_seconds < state.hang_limit:
+    if state.code is None and state.idle_seconds < state.hang_limit:
         return "Set OTEL_TRAIN_HANG_SECONDS below that time, and the next such stop will leave its stack."
     return "That happens when native code holds the GIL. Run such code in another process, with a time limit."

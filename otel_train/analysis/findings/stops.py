@@ -133,7 +133,7 @@ def _furthest_step(states: list[RankState]) -> int | None:
 
 
 def _states_from_spans(run: RecordedRun, launch: Launch) -> list[RankState]:
-    """Return states for a Collector's file, which has none. It shows errors and hangs, but not a rank that was killed."""
+    """Return states for a Collector's file, which has none. It shows errors and hangs, but no kill."""
     states = {}
     for step in launch.steps:
         for rank in step.everyone:
@@ -157,5 +157,5 @@ def _states_from_spans(run: RecordedRun, launch: Launch) -> list[RankState]:
 
 
 def _key_of(process: Process) -> tuple[Process, int]:
-    """Return what tells a process from its restart. Ray's workers come and go without one, so their ids are left out."""
+    """Return what tells a process from its restart. Ray's workers come and go without one, so they have no id here."""
     return process, 0 if process.group else process.pid

@@ -33,7 +33,9 @@ def read_states(files: Files, run_id: str | None = None) -> States:
             try:
                 states[path.name] = found = state.read(path)
             except (OSError, ValueError) as error:
-                result.notes.append(f"{path.name} is damaged ({error}), so a hang or crash of that rank cannot be seen.")
+                result.notes.append(
+                    f"{path.name} is damaged ({error}), so a hang or crash of that rank cannot be seen."
+                )
                 continue
             if found.stack and any(folder.glob(layout.claim(found.process, "*", ended=True))):
                 result.stuck_on_the_dead.add(found.process.attempt)

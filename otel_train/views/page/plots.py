@@ -73,9 +73,7 @@ def _marks(lives: list[Course], findings: list[Finding]) -> dict[str, Array]:
     for finding in (finding for finding in findings if finding.step is not None):
         for life in (life for life in lives if life.process.launch == (finding.launch or "")):
             is_named = np.isin(life[STEP], finding.steps)
-            found.append(
-                life[START][is_named] if is_named.any() else life[START][-1:][: finding.kind in STOPS]
-            )
+            found.append(life[START][is_named] if is_named.any() else life[START][-1:][: finding.kind in STOPS])
     restarts = np.array([life[START][0] for life in lives[1:]])
     return {"restart": restarts, "evaluation": np.concatenate(evaluations), "finding": np.concatenate(found)}
 
