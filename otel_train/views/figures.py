@@ -116,7 +116,7 @@ def _in_words(ending: LaunchEnding) -> str:
 
 def all_clear(report: Report) -> str | None:
     """Return the sentence for a run with no fault, which claims no more than the record shows. Otherwise None."""
-    if not report.steps or any(finding.kind in FAULTS for finding in report.findings):
+    if not report.steps or any(finding.kind in FAULTS or finding.stuck_seconds for finding in report.findings):
         return None
     if any(ending.how == "unknown" for ending in report.job.endings):
         return "No straggler, hang or error. With no state file to read, a kill would not show."

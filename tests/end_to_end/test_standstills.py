@@ -95,6 +95,20 @@ def test_ctrl_c_in_a_first_save_still_says_where_and_for_how_long(tmp_path):
     assert words in cli("report", tmp_path / "otel-train-runs")
 
 
+@pytest.mark.parametrize(
+    ("code", "is_last"),
+    [
+        ("train(7, then=ends(400, 15))", True),
+        ("train(7, then=lambda: [sleep(1) for _ in range(400)]); train(8)", False),
+    ],
+    ids=["a handler exits with 0", "it goes on"],
+)
+def test_a_stall_just_before_a_clean_exit_gets_no_all_clear(tmp_path, code, is_last):
+    result = ended(tmp_path, f"signal.signal(15, lambda *_: sys.exit(0))\n{code}")
+    assert ("it had hung" in of_kind(result, "slow_step")[0]["advice"]) == is_last
+    assert ("No straggler" in cli("report", tmp_path / "otel-train-runs")) != is_last
+
+
 def test_each_launch_of_one_run_id_has_its_ending(tmp_path, clock):
     endings = {
         "crash": "train(7, then=lambda: 1 / 0)",

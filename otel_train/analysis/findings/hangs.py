@@ -59,7 +59,7 @@ def _past_hang(run: RecordedRun, states: list[RankState], last_step: LastStep) -
         then[process] = stuck.get(process) or (state if state.is_end_timed else replace(state, idle_seconds=idle))
     ranks = list(then.values())
     culprit = at_fault(ranks)
-    if culprit is not None and culprit.process not in stuck and culprit.idle_seconds < culprit.hang_limit / 2:
+    if culprit is not None and culprit.is_end_timed and culprit.idle_seconds < min(idle, culprit.hang_limit) / 2:
         return None  # The others waited for a rank that was still at work, or was dead.
     return Hang(culprit, ranks, over=True)
 
