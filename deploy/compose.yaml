@@ -1,5 +1,5 @@
 # docker compose -f deploy/compose.yaml up -d
-# Everything listens on 127.0.0.1. OTLP_BIND=0.0.0.0 opens the two OTLP ports, and only those, to a cluster.
+# Everything listens on 127.0.0.1. Only compose.token.yaml can open the OTLP ports to a cluster.
 name: otel-train
 
 x-service: &service
@@ -16,9 +16,7 @@ services:
     volumes:
       - ./collector.yaml:/etc/otelcol/collector.yaml:ro
       - records:/records
-    ports:
-      - ${OTLP_BIND:-127.0.0.1}:4317:4317
-      - ${OTLP_BIND:-127.0.0.1}:4318:4318
+    ports: ["127.0.0.1:4317:4317", "127.0.0.1:4318:4318"]
     depends_on:
       permissions: {condition: service_completed_successfully}
       jaeger: {condition: service_started}

@@ -1,7 +1,6 @@
 """Keeps the tracer's own faults away from training: each costs one warning on stderr."""
 
 import contextlib
-import functools
 import inspect
 import signal
 import sys
@@ -9,7 +8,9 @@ import traceback
 from collections.abc import Iterator
 from itertools import pairwise
 from types import FrameType
-from typing import Any
+
+from otel_train import passive
+from otel_train.text import printable
 
 # By site. Not `logging`: the handlers there are the user's, and may write to their stdout or their tracker.
 warnings: dict[str, str] = {}
@@ -18,7 +19,7 @@ missing: set[str] = set()  # The seams that this version of a library lacks.
 
 def say(message: str) -> None:
     try:
-        sys.stderr.write(f"otel-train: {message}\n")
+        sys.stderr.write(f"otel-train: {printable(message)}\n")
         sys.stderr.flush()
     except Exception as error:  # stderr is closed or gone, or a signal's handler has interrupted a write to it.
         pass_on_interruption(error)
@@ -50,12 +51,9 @@ def is_interruption(error: BaseException) -> bool:
     return any(callee.f_code in handlers or _was_given(callee, caller) for caller, callee in pairwise(frames))
 
 
-def _code_of(handler: Any) -> object:
-    while isinstance(handler, functools.partial):
-        handler = handler.func
-    if callable(handler) and not inspect.isroutine(handler):
-        handler = handler.__call__
-    return getattr(handler, "__code__", None)
+def _code_of(handler: object) -> object:
+    function = passive.function_behind(handler)
+    return None if function is None else function.__code__
 
 
 def _was_given(callee: FrameType, value: object) -> bool:

@@ -1,5 +1,6 @@
 """The settings: each is an OTEL_TRAIN_* variable and, in lower case, a keyword of `instrument()`."""
 
+import difflib
 import math
 import os
 import re
@@ -13,6 +14,7 @@ from otel_train.faults import warn_once
 SWITCH = "OTEL_TRAIN"
 _YES = ("1", "true", "yes", "on")
 _NO = ("0", "false", "no", "off")
+_QUOTES = ('""', "''", "\u201c\u201d", "\u2018\u2019")
 _URL = re.compile(r"[A-Za-z][\w+.-]*://")
 
 Ranges = tuple[range, ...]
@@ -146,16 +148,31 @@ def _parse(name: str, value: object) -> Any:
         raise ValueError(f"{VARIABLES[name]} ({name}) is {shown!r}, but must be {accepted}.") from None
 
 
+def _from_environment(variable: str) -> str:
+    """Return a variable's value without the quotes that Docker's env files and Compose's lists leave around it."""
+    text = os.environ.get(variable, "").strip()
+    return text[1:-1].strip() if text[:1] + text[1:][-1:] in _QUOTES else text
+
+
+def _warn_of_unknown_variables() -> None:
+    for variable in os.environ:
+        if variable.upper().startswith(SWITCH) and variable not in (SWITCH, *VARIABLES.values()):
+            similar = difflib.get_close_matches(variable.upper()[len(SWITCH) :], [f"_{n.upper()}" for n in VARIABLES], 1)
+            remedy = f"Did you mean {SWITCH}{similar[0]}?" if similar else f"They are {', '.join(VARIABLES.values())}."
+            warn_once(variable, f"{variable} is none of the settings, and has no effect. {remedy}")
+
+
 def load(keywords: Mapping[str, object] | None = None, *, strict: bool = False) -> Settings:
     """Keywords win over variables. A bad value raises if `strict`, and otherwise warns and is left out."""
     keywords = keywords or {}
     if unknown := keywords.keys() - VARIABLES.keys():
         raise TypeError(f"There is no setting {min(unknown)!r}. The settings are: {', '.join(VARIABLES)}.")
+    _warn_of_unknown_variables()
     values = {}
     for name, variable in VARIABLES.items():
         value = keywords.get(name)
         if value is None:
-            value = os.environ.get(variable, "").strip() or None
+            value = _from_environment(variable) or None
         try:
             if value is not None:
                 values[name] = _parse(name, value)
@@ -211,7 +228,7 @@ def otlp_protocol(signal: str, *, strict: bool = False) -> str:
 
 
 def switched_on() -> bool:
-    text = os.environ.get(SWITCH, "").strip()
+    text = _from_environment(SWITCH)
     if text and text.lower() not in _YES + _NO:
         warn_once(SWITCH, f"{SWITCH} is {text!r}, but must be {_FLAG[1]}. Tracing stays off.")
     return text.lower() in _YES

@@ -2,7 +2,6 @@
 
 import importlib
 import re
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, Protocol, TypeVar
@@ -10,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceResponse
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
-from otel_train import faults
+from otel_train import faults, threads
 from otel_train.export import otlp, replies
 from otel_train.export.replies import Reply
 from otel_train.export.request import shortcut
@@ -67,10 +66,15 @@ class Channel:
         if "encode_spans" in module:
             module["encode_spans"] = shortcut(module["encode_spans"])
         otlp.keep_random_private()
-        with otlp.overheard():
-            if transport == "http":
+        if transport == "http":
+            with otlp.overheard():
                 return module[name](timeout=self.timeout, session=self._session(module))
-            exporter = module[name](timeout=self.timeout)
+
+        def connect() -> Any:
+            with otlp.overheard():
+                return module[name](timeout=self.timeout)
+
+        exporter = threads.call("connect", connect)
         # It hands no answer back, and makes its stub anew after a lost connection.
         make_stub = exporter._stub
         exporter._stub = lambda connection: self._listening_stub(make_stub(connection))
@@ -135,7 +139,7 @@ class Channel:
             result.append(self.send(payload))
             done.ring()
 
-        threading.Thread(target=call, name="otel-train-send", daemon=True).start()
+        threads.start("send", call)
         done.wait(self.timeout + 2)
         return result[0] if result else self.latest or Reply("timed out", may_retry=True)
 

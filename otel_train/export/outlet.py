@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 
 from otel_train import faults
+from otel_train import threads
 from otel_train.clock import clock
 from otel_train.export.chunks import MAX_BYTES, Chunk
 from otel_train.record.spans import Batch
@@ -38,7 +39,7 @@ class Outlet(ABC):
         self._flushes: deque[Bell] = deque()
         self._wake, self._hurry = Bell(), Bell()
         self._stopped = False
-        threading.Thread(target=self._run, name=f"otel-train-{name}", daemon=True).start()
+        threads.start(name, self._run)
 
     @abstractmethod
     def _deliver(self, batches: list[Batch]) -> None:

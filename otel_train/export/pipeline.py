@@ -1,12 +1,11 @@
 """The export thread: builds finished traces, writes them, and passes them on to be sent."""
 
-import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from otel_train import names
+from otel_train import names, threads
 from otel_train.clock import clock
 from otel_train.export.chunks import chunks
 from otel_train.export.destinations import Destinations
@@ -58,7 +57,7 @@ class Pipeline:
         self._recent: deque[RankStep] = deque(maxlen=_BATCH // 4)
         self._is_late = False
         self._wake, self._hurry, self._opened = Bell(), Bell(), Bell()
-        threading.Thread(target=self._run, name="otel-train-export", daemon=True).start()
+        threads.start("export", self._run)
         # The state file should be there before a step can hang, but a stalled disk must not hold training up.
         self._opened.wait(2 * _TICK)
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from otel_train import names
+from otel_train.privacy import public_path
 from otel_train.record.spans import Attributes
 
 _SETTINGS = (
@@ -28,4 +29,4 @@ def describe(options: Mapping[str, Any], run_name: object = None) -> Attributes:
     about = {
         names.CONFIG_PREFIX + name: options[name] for name in _SETTINGS if type(options.get(name)) in (bool, int, float)
     }
-    return about | ({names.RUN_NAME: run_name[:200]} if isinstance(run_name, str) and run_name else {})
+    return about | ({names.RUN_NAME: public_path(run_name)[:200]} if type(run_name) is str and run_name else {})

@@ -18,11 +18,12 @@ from otel_train.clock import clock
 from otel_train.devices.clocks import excused
 from otel_train.integrations import torch_state
 from otel_train.integrations.imports import when_imported
+from otel_train.passive import is_async
 from otel_train.phases import CHORES
 from otel_train.tracing import current
 from otel_train.tracing.eager import compiling, never_compiled, pass_through
 from otel_train.tracing.recorder import Recorder
-from otel_train.tracing.span import Span, is_async
+from otel_train.tracing.span import Span
 
 Around = Generator[None, Any, None]
 HookFunction = Callable[[Recorder, "Call"], Around]

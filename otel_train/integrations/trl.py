@@ -18,11 +18,12 @@ from otel_train.integrations.imports import when_imported
 from otel_train.integrations.patching import Around, Call, Hook, HookFunction, once, phase, swapped
 from otel_train.integrations.torch_modules import account
 from otel_train.integrations.torch_state import unobserved
+from otel_train.passive import is_async
 from otel_train.phases import phase_named
 from otel_train.record.spans import Attributes
 from otel_train.supported import release
 from otel_train.tracing.recorder import Recorder
-from otel_train.tracing.span import Span, is_async
+from otel_train.tracing.span import Span
 
 # What TRL itself profiles. The phases that the others stand for have better seams.
 _ENGINES = {

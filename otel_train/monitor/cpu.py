@@ -2,6 +2,7 @@
 
 import threading
 
+from otel_train import threads
 from otel_train.clock import clock
 
 _SHORTEST = 0.2  # Seconds, over which a share means anything.
@@ -9,7 +10,7 @@ _SHORTEST = 0.2  # Seconds, over which a share means anything.
 
 def program_threads() -> dict[int, threading.Thread]:
     """By id, oldest first."""
-    return {t.ident: t for t in threading.enumerate() if t.ident and not t.name.startswith("otel-train")}
+    return {t.ident: t for t in threading.enumerate() if t.ident and not t.name.startswith(threads.PREFIX)}
 
 
 class Usage:
@@ -27,14 +28,14 @@ class Usage:
         self._queued = 0.0
 
     def measure(self, training: int) -> None:
-        threads = program_threads()
+        running = program_threads()
         self.names = {ident: name for ident, name in self.names.items() if ident in self.busy}
-        self.names |= {ident: thread.name for ident, thread in threads.items()}
+        self.names |= {ident: thread.name for ident, thread in running.items()}
         now = clock.seconds()
-        if now - self._measured < _SHORTEST or training not in threads:
+        if now - self._measured < _SHORTEST or training not in running:
             return
-        seconds = {ident: clock.cpu_seconds_of(thread) for ident, thread in threads.items()}
-        queued = clock.seconds_without_a_core(threads[training])
+        seconds = {ident: clock.cpu_seconds_of(thread) for ident, thread in running.items()}
+        queued = clock.seconds_without_a_core(running[training])
         if self._measured:
             elapsed = now - self._measured
             earlier = {ident: share for ident, share in self.busy.items() if ident in self._seconds}

@@ -1,6 +1,8 @@
 """How much of the host's memory this process and its DataLoader workers hold, and how much they may."""
 
 import contextlib
+import re
+import sys
 from pathlib import Path
 
 import psutil
@@ -11,6 +13,8 @@ from otel_train.record.spans import Attributes
 
 _SOONEST, _LATEST = 0.05, 1.0  # Seconds between two readings of this process, in a young run and in an old one.
 _CGROUPS = Path("/sys/fs/cgroup")
+_STATUS = Path("/proc/self/status")
+_HELD = re.compile(rb"\n(?:RssAnon|RssShmem|HugetlbPages):\s+(\d+) kB")
 
 
 class HostMemory:
@@ -27,10 +31,18 @@ class HostMemory:
         if (now := clock.seconds()) < self._due:
             return {}
         self._due = now + min(max((now - self._born) / 100, _SOONEST), _LATEST)
-        info = self._process.memory_info()
         workers, self._of_workers = self._of_workers, None
-        # Pages of mapped files, such as a data set's, count as resident, and the kernel can take them back.
-        return {names.HOST_MEMORY: info.rss - getattr(info, "shared", 0), names.WORKER_MEMORY: workers}
+        return {names.HOST_MEMORY: self._held_bytes(), names.WORKER_MEMORY: workers}
+
+    def _held_bytes(self) -> int:
+        """Return the resident memory that the kernel cannot take back, as it can the pages of a mapped data set.
+
+        Linux counts pinned memory, and the batches that DataLoader workers hand over, as shared.
+        """
+        if sys.platform == "linux" and (sizes := _HELD.findall(_STATUS.read_bytes())):
+            return 1024 * sum(map(int, sizes))
+        info = self._process.memory_info()
+        return int(info.rss - getattr(info, "shared", 0))
 
     def follow_workers(self, pids: list[int]) -> None:
         for pid in pids:

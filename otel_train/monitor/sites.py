@@ -6,7 +6,7 @@ from itertools import pairwise
 from types import CodeType
 from typing import NamedTuple
 
-from otel_train import names
+from otel_train import names, privacy
 from otel_train.monitor import bytecode
 from otel_train.monitor.bytecode import Doing, Listing
 from otel_train.monitor.frames import RawStack
@@ -184,7 +184,7 @@ class Sites:
         if (known := self._places.get((id(code), offset))) is None:
             if len(self._places) > _MAX_CACHED:
                 self._places.clear()
-            place = Code(code.co_name, code.co_filename, bytecode.line_at(code, offset))
+            place = Code(*privacy.public_place(code, bytecode.line_at(code, offset)))
             known = self._places[id(code), offset] = code, place
         return known[1]
 
@@ -227,12 +227,16 @@ def _library_frames(frames: list[_Frame]) -> list[int]:
 
 def _name_of(frame: _Frame) -> str:
     """As its callers know it: `copy.deepcopy`, `sympy.simplify`, `PIL.Image.resize`."""
+    if not privacy.has_file(frame.code):
+        return privacy.NO_FILE
     name = getattr(frame.code, "co_qualname", frame.code.co_name).rpartition("<locals>.")[2]
     return f"{frame.source.package}.{name.removesuffix('.__init__')}"
 
 
 def _native_name(frame: _Frame, doing: Doing) -> str:
     """`time.sleep`, or `.item` where all that we know is the method."""
+    if not privacy.has_file(frame.code):
+        return ""
     root = imported_name(frame.source, doing.root) if doing.root else None
     if root is not None:
         return ".".join((root, *doing.attributes))

@@ -52,7 +52,7 @@ class StartupSampler:
             if source_of(code.co_filename).is_users:
                 break
         site = self._sites.of(raw)
-        if site is None or source_of(site.frames[-1].file).package == "ray":  # A worker that waits for its first call.
+        if site is None or (not site.is_users and "/ray/" in site.frames[-1].file):  # A worker before its first call.
             return None
         # A script's top level and its main() lead to everything, and so explain nothing.
         places = tuple(place for place in site.frames if place.function not in ("<module>", "main"))

@@ -1,12 +1,11 @@
 """The monitor's thread."""
 
 import sys
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
 
-from otel_train import faults
+from otel_train import faults, threads
 from otel_train.clock import clock
 
 _AFTER_A_FAULT = 1.0
@@ -36,7 +35,7 @@ class Monitor:
 
     def start(self) -> None:
         if self._watches:
-            threading.Thread(target=self._run, name=f"otel-train-{self._name}", daemon=True).start()
+            threads.start(self._name, self._run)
 
     def stop(self) -> None:
         self._stopped = True

@@ -10,10 +10,12 @@ import random
 import socket
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import msgspec
 
+from otel_train import threads
 from otel_train.clock import clock
 from otel_train.faults import contained
 from otel_train.monitor import frames
@@ -77,11 +79,8 @@ class _SampledLoop:
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         loop = self._loop or importlib.import_module("torch.utils.data._utils.worker")._worker_loop
         stop = Bell()
-        thread = threading.Thread(
-            target=self._sample, args=(threading.get_ident(), stop), name="otel-train-worker", daemon=True
-        )
         with contained("Sampling a DataLoader worker"):
-            thread.start()
+            threads.start("worker", partial(self._sample, threading.get_ident(), stop))
         try:
             loop(*args, **kwargs)
         finally:

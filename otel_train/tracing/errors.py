@@ -7,12 +7,15 @@ import traceback
 from types import TracebackType
 from typing import NamedTuple
 
+from otel_train import privacy
+
 # torch raises a plain RuntimeError for much else, and some of that quotes its arguments.
 _TORCH_MESSAGES = re.compile(
     r"\[[^\]]*gloo/|\[enforce fail at alloc_cpu|(CUDA|HIP|XPU|NPU|NCCL|MPS backend) (error|out of memory|comm)"
     r"|DataLoader worker \(pid \d+\) is killed by signal"
 )
 _WORKER_GONE = re.compile(r'.*/torch/utils/data/dataloader\.py", line \d+, in _try_get_data')
+_PATH = re.compile(r"(?<![\w./])/[^\s:'\")]+")
 _MAX_FRAMES = 40
 
 
@@ -35,15 +38,14 @@ def failure_of(error: BaseException | None) -> Failure | None:
         return None
     if isinstance(error, SystemExit) and not error.code:
         return None
-    kind = type(error)
+    kind = privacy.public_type(error)
     name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
-    frames = [
-        f'  File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}'
-        for frame, line in traceback.walk_tb(error.__traceback__)
-    ]
+    places = [privacy.public_place(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    frames = [f'  File "{file}", line {line}, in {function}' for function, file, line in places]
     # When a DataLoader finds its worker gone, the error that tells of the signal is the cause of the one it raises.
     told_by = error.__cause__ if frames and _WORKER_GONE.fullmatch(frames[-1]) and error.__cause__ else error
-    return Failure(name, str(told_by)[:1000] if _is_torchs_own(told_by) else None, "\n".join(frames[-_MAX_FRAMES:]))
+    message = _PATH.sub(lambda path: privacy.public_path(path[0]), str(told_by)) if _is_torchs_own(told_by) else None
+    return Failure(name, message and message[:1000], "\n".join(frames[-_MAX_FRAMES:]))
 
 
 def _is_torchs_own(error: BaseException) -> bool:

@@ -49,12 +49,12 @@ class Machinery:
         elif settings.stacks_hz and duty is not Duty.HELPER:
             self.sampler = Sampler(settings.stacks_hz, beacon)
         self._origin = Origin(process, resource, epoch, [*links, *otlp.launcher_links()], self.sampler)
+        self._origin.pauses.listen()
         beacon.describe(process, epoch)
         cap = settings.record_mb * 2**20 / max(process.world_size, _WORKERS if duty is Duty.WORKER else 1)
         destinations = Destinations(process, duty, self._origin.resource(), beacon, folder, cap, provider)
         self.pipeline = Pipeline(destinations, lambda: own_nanoseconds() / 1e9)
         self.pipeline.add_chore(self._origin.pauses.gather)
-        self._origin.pauses.listen()
 
         self.watchdog = watchdog.Watchdog(
             process, beacon, settings.hang_seconds, epoch, destinations.local, self._announce, self.sampler

@@ -2,13 +2,17 @@
 
 A signal that arrives during a collection has its handler run by the next Python code. Were that a callback of ours,
 Python would discard what the handler raises, and Ctrl-C would be lost. So the callback is made of C functions alone.
+
+Before Python 3.12, even a call of a C function fails at the recursion limit, and the collector prints the error. So the
+clock is read while Python looks up an `__iter__` method, which is a place where it drops errors in silence.
 """
 
 import contextlib
 import gc
 from collections import deque
 from functools import partial
-from operator import neg
+from itertools import cycle, repeat
+from operator import itemgetter, mul
 
 from otel_train.clock import clock
 
@@ -23,15 +27,16 @@ class Pauses:
         self._start = 0
         self._long: deque[tuple[int, int]] = deque(maxlen=2000)
 
-        # The collector calls `callback("start", details)`, which here reads the property of that name. Reading
-        # it takes the next item of an endless iterator, which appends the time.
-        times = iter(clock.nanoseconds, None)
-        starts, stops = map(self._stamps.append, map(neg, times)), map(self._stamps.append, times)
-        properties = {"start": property(partial(next, starts)), "stop": property(partial(next, stops))}
-        self._callback = partial(getattr, type("Stamper", (), properties)())
+        # Each item that is taken from `stamping` appends the time, and is a function that gives an empty iterator.
+        times = map(mul, cycle((-1, 1)), iter(clock.nanoseconds, None))
+        stamping = map(itemgetter(1), zip(map(self._stamps.append, times), repeat(().__iter__)))
+        methods = {"__iter__": property(partial(next, stamping)), "__getitem__": ().__getitem__}
+        # The collector's call makes `map(None, stamper, phase, details)`, which asks each of those for its iterator.
+        self._callback = partial(map, None, type("Stamper", (), methods)())  # type: ignore[arg-type]
 
     def listen(self) -> None:
-        gc.callbacks.append(self._callback)
+        """Begin between two collections. As the first callback, ours is not skipped when another removes itself."""
+        gc.callbacks.insert(0, self._callback)
 
     def stop(self) -> None:
         with contextlib.suppress(ValueError):

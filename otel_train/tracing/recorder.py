@@ -1,7 +1,6 @@
 """Opens and closes spans. This is the hot path: it stamps, and leaves all else to the export thread."""
 
 import contextlib
-import inspect
 import sys
 import threading
 import traceback
@@ -11,7 +10,7 @@ from threading import get_ident
 from types import FrameType
 from typing import Any
 
-from otel_train import names
+from otel_train import names, passive, privacy
 from otel_train.clock import clock
 from otel_train.devices.clocks import excused
 from otel_train.faults import contained
@@ -46,7 +45,7 @@ class Recorder:
     ) -> None:
         self.settings = settings
         self.beacon = Beacon()
-        self.run = Run(settings, self.beacon, provider, is_first=is_first)
+        self.run = Run(settings, self.beacon, provider, is_first=is_first, is_forked=is_forked)
         self.timing = Timing(settings, self.run.wake, is_forked=is_forked)
         self.profiles = Profiles(settings, self.run)
         self._traces = Traces(self.timing, self.run, self.beacon)
@@ -235,9 +234,10 @@ class Recorder:
 
     def entering(self, function: Any) -> None:
         """The training thread is about to call this. Should it keep the GIL for good, no sample will say so."""
-        code = getattr(inspect.unwrap(function), "__code__", None)
-        if code is not None and self.run.sampler and self.on_training_thread():
-            self.beacon.note_position(Code(code.co_name, code.co_filename, code.co_firstlineno))
+        found = passive.function_behind(function)
+        if found is not None and self.run.sampler and self.on_training_thread():
+            code = passive.undecorated(found).__code__
+            self.beacon.note_position(Code(*privacy.public_place(code, code.co_firstlineno)))
 
     def backward_began(self, span: Span) -> None:
         self.backward = span if span.trace else None

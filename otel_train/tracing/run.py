@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from otel_train import names
+from otel_train import names, threads
 from otel_train.clock import clock
 from otel_train.faults import contained, say
 from otel_train.monitor import frames
@@ -39,7 +39,7 @@ _LONGEST_HOLD = 5.0
 class Run:
     """Works out who the process is, starts the machinery behind it, and passes traces on."""
 
-    def __init__(self, settings: Settings, beacon: Beacon, provider: Any, *, is_first: bool) -> None:
+    def __init__(self, settings: Settings, beacon: Beacon, provider: Any, *, is_first: bool, is_forked: bool) -> None:
         """The first run of a process counts from the process's start."""
         self.memory = HostMemory()
         self.process: Process | None = None
@@ -55,6 +55,7 @@ class Run:
         self._learnt: dict[str, Any] = {"role": settings.role} if settings.role else {}  # Fields of `process`.
         self._is_outdated = False
         self._is_helper = False
+        self._is_forked = is_forked
         self._is_guess = False  # Whether `process` was settled on without the other ranks.
         self._held: deque[tuple[Trace, Sequence[Span]]] = deque()
         self._brief: BriefSteps | None = None
@@ -193,7 +194,7 @@ class Run:
     def submit(self, trace: Trace, spans: Sequence[Span]) -> None:
         if self._abandoned:
             return
-        if self.process is None and not (identity.is_settled() and _is_main_work(trace)):
+        if self.process is None and not (identity.is_settled() and self._is_main_work(trace)):
             self._hold(trace, spans)
             return
         if self.process is None or (self._is_guess and identity.is_settled()):
@@ -220,14 +221,19 @@ class Run:
 
     def _hold(self, trace: Trace, spans: Sequence[Span]) -> None:
         self._held.append((trace, spans))
-        if not _is_main_work(trace):
+        if not self._is_main_work(trace):
             if len(self._held) > _MAX_HELD:
                 self._dropped += len(self._held.popleft()[1])
         elif len(self._held) >= _MAX_HELD:
             self._start_without_group()
         elif not self._is_hold_timed:
             self._is_hold_timed = True
-            threading.Thread(target=self._end_hold_in_time, name="otel-train-hold", daemon=True).start()
+            threads.start("hold", self._end_hold_in_time)
+
+    def _is_main_work(self, trace: Trace) -> bool:
+        """A span in a forked child, or in a worker of some pool, is no reason to start a run of its own."""
+        is_child = self._is_forked or multiprocessing.parent_process() is not None
+        return not is_child or trace.root.phase == names.GENERATE
 
     def _end_hold_in_time(self) -> None:
         clock.sleep(_LONGEST_HOLD)
@@ -235,7 +241,7 @@ class Run:
 
     def _release_held(self) -> None:
         self.release_brief()
-        if any(_is_main_work(trace) for trace, _ in list(self._held)):
+        if any(self._is_main_work(trace) for trace, _ in list(self._held)):
             self._start_without_group()
 
     def step_began(self, trace: Trace) -> None:
@@ -320,11 +326,6 @@ class Run:
             self._machinery.abandon()
         self._machinery = None
         self._lock = threading.RLock()
-
-
-def _is_main_work(trace: Trace) -> bool:
-    """A span in a worker of some pool is no reason to start a run of its own."""
-    return multiprocessing.parent_process() is None or trace.root.phase == names.GENERATE
 
 
 def _exit_of(failure: Failure | None) -> int:

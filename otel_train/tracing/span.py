@@ -6,8 +6,9 @@ import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
-from otel_train import faults, names
+from otel_train import faults, names, privacy
 from otel_train.clock import clock
+from otel_train.passive import is_async
 from otel_train.tracing import current
 from otel_train.tracing.eager import compiling, never_compiled, pass_through
 
@@ -200,7 +201,7 @@ class Span:
                 self.events = (*self.events, (name, clock.nanoseconds(), held))
 
     def record_exception(self, exception: BaseException, *args: object, **kwargs: object) -> None:
-        self.add_event(names.EXCEPTION, {names.EXCEPTION_TYPE: type(exception).__qualname__})
+        self.add_event(names.EXCEPTION, {names.EXCEPTION_TYPE: privacy.public_type(exception).__qualname__})
 
     def set_status(self, status: Any, description: str | None = None) -> None:
         if self.trace is None:
@@ -243,9 +244,3 @@ class Step(Span):
 
     def _copy(self) -> "Span":
         return Step(self.number)
-
-
-def is_async(function: Any) -> bool:
-    while isinstance(function, functools.partial):
-        function = function.func
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)

@@ -2,13 +2,16 @@
 
 import math
 import numbers
+import sys
 from collections.abc import Callable
 from enum import Enum
 from pathlib import PurePath
 from typing import Any
 
+from otel_train import privacy
 from otel_train.devices.readback import Late
 from otel_train.faults import pass_on_interruption, warn_once
+from otel_train.passive import contents, fields, is_a
 
 MAX_TEXT = 4096
 MAX_ITEMS = 128
@@ -16,20 +19,23 @@ MAX_ITEMS = 128
 
 def hold(value: Any, read: Callable[[Any], Late]) -> Any:
     """Fix a value as it is now, on the caller's thread. Other objects are not printed: that could stall."""
-    if isinstance(value, Enum):
-        value = value.value
-    if isinstance(value, str | PurePath):
-        return text(value)
-    if isinstance(value, list | tuple):
-        if len(value) > MAX_ITEMS:
+    if is_a(value, Enum):
+        value = fields(value)["_value_"]
+    if is_a(value, str):
+        return text(str.__str__(value))
+    if is_a(value, PurePath):
+        return text(privacy.public_path(PurePath.__str__(value)))
+    if is_a(value, list | tuple):
+        if len(items := contents(value)) > MAX_ITEMS:
             warn_once("long list", f"An attribute keeps the first {MAX_ITEMS} items of a list.")
-        return [_kind(item) if isinstance(item, list | tuple) else hold(item, read) for item in value[:MAX_ITEMS]]
-    if hasattr(value, "detach") and hasattr(value, "numel"):
-        return read(value) if value.numel() == 1 else f"<tensor of shape {list(value.shape)}>"
-    if isinstance(value, bool):
+        return [_kind(item) if is_a(item, list | tuple) else hold(item, read) for item in items[:MAX_ITEMS]]
+    if (torch := sys.modules.get("torch")) is not None and is_a(value, torch.Tensor):
+        with torch._C.DisableTorchFunction():
+            return read(value) if value.numel() == 1 else f"<tensor of shape {list(value.shape)}>"
+    if type(value) is bool:
         return value
-    if isinstance(value, numbers.Real):
-        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if is_a(value, numbers.Real):
+        return int(value) if is_a(value, numbers.Integral) else float(value)
     if type(value).__module__ == "numpy" and hasattr(value, "size"):
         return hold(value.item() if value.size == 1 else value.ravel()[: MAX_ITEMS + 1].tolist(), read)
     return str(value) if type(value).__module__ == "torch" else _kind(value)

@@ -42,14 +42,21 @@ def test_images_are_pinned_ports_are_local_and_mounts_exist():
         assert {
             flag.partition("=")[2] for flag in service.get("command") or () if flag.startswith("--config")
         } <= mounts.keys()
-    opened = {
-        port["target"]
-        for s in compose(OTLP_BIND="0.0.0.0").values()
-        for port in s.get("ports", ())
-        if port["host_ip"] != "127.0.0.1"
-    }
-    assert opened == {4317, 4318}
     assert services["grafana"]["environment"]["GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION"] == "true"
+
+
+def test_the_otlp_ports_open_to_other_hosts_only_with_a_token():
+    def opened(services):
+        ports = [port for service in services.values() for port in service.get("ports", ())]
+        return {port["target"] for port in ports if port["host_ip"] != "127.0.0.1"}
+
+    assert opened(compose(OTLP_BIND="0.0.0.0", OTLP_TOKEN="x")) == set()
+    guarded = compose("compose.token.yaml", OTLP_BIND="0.0.0.0", OTLP_TOKEN="x")
+    assert (opened(guarded), len(guarded["collector"]["ports"])) == ({4317, 4318}, 2)
+    assert "--config=/etc/otelcol/token.yaml" in guarded["collector"]["command"]
+    command = [program("docker-compose"), "-f", "compose.yaml", "-f", "compose.token.yaml", "config"]
+    refused = run(command, DEPLOY, check=False, OTLP_BIND="0.0.0.0", OTLP_TOKEN="")
+    assert (refused.returncode, "set OTLP_TOKEN" in refused.stderr) == (1, True)
 
 
 def test_services_find_one_another():

@@ -1,0 +1,111 @@
+"""Looks at the program's objects without running any of the program's code.
+
+`getattr`, `hasattr`, `isinstance`, `len` and even `vars` can all call a property or a special method of the user's,
+which may draw a random number, load a file or change a weight. These functions read only what is stored.
+"""
+
+import functools
+import inspect
+from collections import UserDict
+from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType
+from typing import Any
+
+# The packages whose methods we know, and so may call.
+LIBRARIES = (
+    *("torch", "transformers", "trl", "accelerate", "peft", "datasets"),
+    *("deepspeed", "lightning", "pytorch_lightning", "vllm", "ray", "verl"),
+)
+
+_NOTHING: dict[str, Any] = {}
+_ABSENT = object()
+
+
+def is_a(value: object, kind: Any) -> bool:
+    """Return whether the value's real type is `kind`. A proxy's `__class__` property is not asked."""
+    return issubclass(type(value), kind)
+
+
+def fields(value: object) -> dict[str, Any]:
+    """Return the object's own dictionary of attributes, or an empty one if it has none."""
+    descriptor = _in_class(type(value), "__dict__")
+    if type(descriptor) is GetSetDescriptorType or type(descriptor) is MemberDescriptorType:
+        found: dict[str, Any] = descriptor.__get__(value)
+        return found
+    return _NOTHING
+
+
+def stored(value: object, name: str, default: Any = None) -> Any:
+    """Return an attribute that the object or its class holds as plain data. A computed one gives the default."""
+    if (own := fields(value).get(name, _ABSENT)) is not _ABSENT:
+        return own
+    shared = _in_class(type(value), name)
+    return default if shared is _ABSENT or _in_class(type(shared), "__get__") is not _ABSENT else shared
+
+
+def declares(value: object, name: str) -> bool:
+    """Return whether the object or its class defines this attribute, in whatever way."""
+    return name in fields(value) or owner_of(type(value), name) is not None
+
+
+def owner_of(kind: type, name: str) -> type | None:
+    """Return the class from which instances of `kind` get this attribute."""
+    for base in kind.__mro__:
+        if name in base.__dict__:
+            return base
+    return None
+
+
+def _in_class(kind: type, name: str) -> Any:
+    for base in kind.__mro__:
+        if name in base.__dict__:
+            return base.__dict__[name]
+    return _ABSENT
+
+
+def package_of(kind: type | None) -> str:
+    """Return the top-level package that defines a class, such as `torch`."""
+    return "" if kind is None else str(kind.__module__).partition(".")[0]
+
+
+def library_attribute(value: object, name: str, default: Any = None) -> Any:
+    """Return a method or a property's value if one of the known libraries defines it, and otherwise the default."""
+    if package_of(owner_of(type(value), name)) not in LIBRARIES:
+        return default
+    found = _in_class(type(value), name)
+    return found.__get__(value, type(value)) if hasattr(type(found), "__get__") else found
+
+
+def entries(mapping: object) -> dict[Any, Any]:
+    """Return a copy of what a dict or a UserDict holds. Any other mapping makes its items with code, and gives none."""
+    if type(mapping) is not dict and UserDict in type(mapping).__mro__:
+        mapping = fields(mapping).get("data")
+    return dict(dict.items(mapping)) if is_a(mapping, dict) else {}  # type: ignore[arg-type]
+
+
+def contents(container: object) -> list[Any]:
+    """Return the items of a list or a tuple, or the values of a mapping as `entries` finds them."""
+    for kind in (list, tuple):
+        if is_a(container, kind):
+            return list(kind.__iter__(container))  # type: ignore[arg-type]
+    return list(entries(container).values())
+
+
+def function_behind(callable_object: object) -> FunctionType | None:
+    """Return the Python function that runs when this partial, method, function or callable object is called."""
+    found: Any = callable_object
+    while is_a(found, functools.partial | MethodType):
+        found = found.__func__ if type(found) is MethodType else functools.partial.__dict__["func"].__get__(found)
+    if type(found) is not FunctionType:
+        found = _in_class(type(found), "__call__")
+    return found if type(found) is FunctionType else None
+
+
+def undecorated(function: FunctionType) -> FunctionType:
+    """Return the function beneath any decorators that have used `functools.wraps`."""
+    innermost: FunctionType = inspect.unwrap(function, stop=lambda outer: type(outer.__wrapped__) is not FunctionType)
+    return innermost
+
+
+def is_async(callable_object: object) -> bool:
+    """Return whether calling it gives a coroutine."""
+    return inspect.iscoroutinefunction(function_behind(callable_object))
