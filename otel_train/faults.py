@@ -14,6 +14,7 @@ from otel_train.text import printable
 
 # By site. Not `logging`: the handlers there are the user's, and may write to their stdout or their tracker.
 warnings: dict[str, str] = {}
+said: set[str] = set()
 missing: set[str] = set()  # The seams that this version of a library lacks.
 
 
@@ -23,6 +24,13 @@ def say(message: str) -> None:
         sys.stderr.flush()
     except Exception as error:  # stderr is closed or gone, or a signal's handler has interrupted a write to it.
         pass_on_interruption(error)
+
+
+def say_once(topic: str, message: str) -> None:
+    """Tell the user something that is no fault, the first time that it applies."""
+    if topic not in said:
+        said.add(topic)
+        say(message)
 
 
 def warn_once(site: str, message: str) -> None:

@@ -36,6 +36,7 @@ UPDATE = "update"
 # No span has this phase: it stands for the part of a step that none covers.
 UNEXPLAINED = "unexplained"
 STARTUP = "startup"  # Nor this one, which stands for the time before a first step.
+TRACING = "tracing"  # Nor this, which stands for the time for which we have held a step up.
 
 IDLE = "idle"  # The target of a wait for the next call.
 
@@ -118,6 +119,7 @@ SYNC_BYTES = "train.weight_sync.bytes"
 # Other phases
 REWARD_COUNT = "train.reward.count"
 REWARD_MEAN = "train.reward.mean"
+REWARD_TOTAL = "train.reward.total"
 REWARD_NONE = "train.reward.none_count"
 EQUAL_REWARDS = "train.reward.equal_share"
 SKIPPED = "train.optimizer.skipped"
@@ -137,6 +139,7 @@ SAMPLE_SECONDS = "train.sample.median_seconds"
 DROPPED_SPANS = "train.spans.dropped"
 COLLECTIVES = "train.collectives"
 OVERHEAD_SECONDS = "train.overhead.seconds"
+STALL_SECONDS = "train.overhead.stall_seconds"
 MEMORY_ALLOCATED = "train.memory.allocated_bytes"
 MEMORY_PEAK = "train.memory.peak_bytes"
 MEMORY_LIMIT = "train.memory.limit_bytes"

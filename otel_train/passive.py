@@ -16,6 +16,7 @@ LIBRARIES = (
     *("deepspeed", "lightning", "pytorch_lightning", "vllm", "ray", "verl"),
 )
 
+_MAX_DECORATORS = 20
 _NOTHING: dict[str, Any] = {}
 _ABSENT = object()
 
@@ -102,8 +103,22 @@ def function_behind(callable_object: object) -> FunctionType | None:
 
 def undecorated(function: FunctionType) -> FunctionType:
     """Return the function beneath any decorators that have used `functools.wraps`."""
-    innermost: FunctionType = inspect.unwrap(function, stop=lambda outer: type(outer.__wrapped__) is not FunctionType)
-    return innermost
+    for _ in range(_MAX_DECORATORS):
+        if type(inner := vars(function).get("__wrapped__")) is not FunctionType:
+            break
+        function = inner
+    return function
+
+
+def named_like(original: Any, wrapper: Any) -> Any:
+    """Do what `functools.wraps` does, and return the wrapper. A callable object gives only the names that it stores."""
+    if package_of(type(original)) == "builtins":
+        return functools.update_wrapper(wrapper, original)
+    for name in ("__module__", "__name__", "__qualname__", "__doc__"):
+        if type(text := stored(original, name)) is str:
+            setattr(wrapper, name, text)
+    vars(wrapper).update(fields(original), __wrapped__=original)
+    return wrapper
 
 
 def is_async(callable_object: object) -> bool:

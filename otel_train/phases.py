@@ -30,6 +30,7 @@ class Phase(NamedTuple):
     is_periodic: bool = False  # The user has it done every so many steps, after the update.
     is_chore: bool = False  # It is not the step's own work, and has an account of its own in the job's wall clock.
     interrupts: bool = False  # It strikes in the middle of other phases, and its time is taken out of theirs.
+    is_ours: bool = False  # It is what tracing has cost, for which the job is never blamed.
     may_overlap: bool = False  # It calls functions of the user's, several of which may run at once.
     may_lead_cycle: bool = True  # If it comes at even intervals, the steps after it may be feeding on it.
     is_catch_all: bool = False  # It holds whatever no other phase covers, so its name says nothing of the work.
@@ -202,6 +203,7 @@ _OF_A_STEP = (
         model_calls=ModelCalls.IGNORED,
         activity="compiling",
     ),
+    Phase(names.TRACING, is_chore=True, interrupts=True, is_ours=True, may_lead_cycle=False, activity="tracing"),
     Phase(
         names.GC,
         interrupts=True,

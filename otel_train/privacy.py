@@ -34,7 +34,9 @@ def _identity(home: str | None, login: str | None) -> tuple[re.Pattern[str], re.
     home = os.path.expanduser("~").rstrip("/") if home is None else home.rstrip("/")
     homes = {home, os.path.realpath(home)} - {"/"} if home else set()
     logins = {login, os.path.basename(home)} - {None, "", "root", "tmp"}
-    either_home, either_login = ("|".join(re.escape(str(text)) for text in texts) or "(?!)" for texts in (homes, logins))
+    either_home, either_login = (
+        "|".join(re.escape(str(text)) for text in texts) or "(?!)" for texts in (homes, logins)
+    )
     # Caches such as /tmp/torchinductor_jane end in the name.
     return re.compile(f"^(?:{either_home})(?=/|$)"), re.compile(f"(?<=[/_-])(?:{either_login})(?=/)")
 

@@ -157,9 +157,9 @@ def _from_environment(variable: str) -> str:
 def _warn_of_unknown_variables() -> None:
     for variable in os.environ:
         if variable.upper().startswith(SWITCH) and variable not in (SWITCH, *VARIABLES.values()):
-            similar = difflib.get_close_matches(variable.upper()[len(SWITCH) :], [f"_{n.upper()}" for n in VARIABLES], 1)
-            remedy = f"Did you mean {SWITCH}{similar[0]}?" if similar else f"They are {', '.join(VARIABLES.values())}."
-            warn_once(variable, f"{variable} is none of the settings, and has no effect. {remedy}")
+            similar = difflib.get_close_matches(variable.upper(), [SWITCH, *VARIABLES.values()], 1, cutoff=0.8)
+            remedy = f"Did you mean {similar[0]}?" if similar else f"The settings are {', '.join(VARIABLES.values())}."
+            warn_once(variable, f"{variable} is no setting. {remedy}")
 
 
 def load(keywords: Mapping[str, object] | None = None, *, strict: bool = False) -> Settings:

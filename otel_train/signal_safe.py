@@ -5,6 +5,8 @@ it runs inside a weak reference's callback, Python discards what it raises.
 """
 
 import queue
+import re
+import warnings
 from collections.abc import Iterator, MutableMapping
 from functools import partial
 from typing import Any, TypeVar
@@ -31,6 +33,24 @@ class Bell:
 
     def wait_until(self, deadline: float) -> bool:
         return self.wait(deadline - clock.seconds())
+
+
+class IgnoredWarnings:
+    """Ignores the warnings of the modules that match a pattern, from `begin` until `end`.
+
+    `warnings.catch_warnings` would make Python forget which warnings it has shown, and so repeat the program's own.
+    """
+
+    def __init__(self, modules: str = ".*") -> None:
+        self._filter = ("ignore", None, Warning, re.compile(modules), 0)
+        self._filters: list[Any] = []
+
+    def begin(self) -> None:
+        self._filters = warnings.filters  # type: ignore[assignment]
+        self._filters.insert(0, self._filter)
+
+    def end(self) -> None:
+        self._filters[:] = [entry for entry in self._filters if entry is not self._filter]
 
 
 class WeakMap(MutableMapping[Any, V]):

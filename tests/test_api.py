@@ -14,7 +14,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import otel_train
-from otel_train import span, step
+from otel_train import settings, span, step
 from tests.support import spans as record
 from tests.support.processes import report
 
@@ -403,3 +403,36 @@ def test_every_word_for_off_keeps_no_record(tmp_path, monkeypatch, off):
 def test_a_url_is_no_folder():
     with pytest.raises(ValueError, match=r"OTEL_TRAIN_DIR.*'s3://bucket/runs'.*URL"):
         otel_train.instrument(dir="s3://key:sesame@bucket/runs")
+
+
+def test_a_reward_that_has_a_span_for_each_sample_is_averaged_over_them(traced):
+    for scores in ([1, 2, 6], [1, float("inf")]):
+        with step():
+            for score in scores:
+                with span("reward", "judge", attributes={"train.reward.mean": score}):
+                    pass
+    traced()
+    assert [str(row["reward_mean"]) for row in otel_train.read(traced.folder).steps] == ["3.0", "nan"]
+
+
+@pytest.mark.parametrize("quotes", ['""', "''", "\u201c\u201d"])
+def test_a_variable_in_quotes_is_the_same_as_without(monkeypatch, quotes):
+    for variable, value in {"OTEL_TRAIN": "1", "OTEL_TRAIN_DIR": "/my runs", "OTEL_TRAIN_BUDGET": "3%"}.items():
+        monkeypatch.setenv(variable, value.join(quotes))
+    assert (settings.switched_on(), str(settings.load().dir), settings.load().budget) == (True, "/my runs", 3)
+
+
+@pytest.mark.parametrize(
+    ("variable", "remedy"),
+    [
+        ("OTEL_TRAIN_HANG_SECOND", "Did you mean OTEL_TRAIN_HANG_SECONDS?"),
+        ("otel_train_dir", "mean OTEL_TRAIN_DIR?"),
+        ("OTEL_TRAIN_OUTPUT_FOLDER", "The settings are"),
+    ],
+)
+def test_a_misspelt_variable_is_named(monkeypatch, warnings, variable, remedy):
+    monkeypatch.setenv(variable, "60")
+    assert settings.load() == settings.Settings()
+    (warning,) = warnings()
+    assert warning.startswith(variable)
+    assert remedy in warning

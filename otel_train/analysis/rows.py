@@ -49,4 +49,5 @@ def _without_spans(life: Course, steps: list[JobStep]) -> Iterator[Row]:
     columns = {key: kept[source] for key, source in _OF_HISTORY.items()}
     columns |= {column_of(part): np.where(kept.is_brief, np.nan, seconds) for part, seconds in kept.parts.items()}
     for number, *values in zip(kept[history.STEP].tolist(), *(c.tolist() for c in columns.values()), strict=True):
-        yield {"step": int(number)} | {k: v for k, v in zip(columns, values, strict=True) if not math.isnan(v)}
+        known = {key: value for key, value in zip(columns, values, strict=True) if not math.isnan(value)}
+        yield {"step": int(number)} | {key: math.nan if math.isinf(value) else value for key, value in known.items()}

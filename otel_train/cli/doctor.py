@@ -1,6 +1,5 @@
 """`otel-train doctor`: checks what stands between the variable and a trace."""
 
-import difflib
 import os
 import re
 import subprocess
@@ -102,10 +101,7 @@ def _shown(name: str, value: str) -> str:
 def _settings() -> Iterator[Check]:
     known = [settings.SWITCH, *settings.VARIABLES.values()]
     for name, value in sorted(os.environ.items()):
-        if name.startswith(settings.SWITCH) and name not in known:
-            close = difflib.get_close_matches(name, known, 1)
-            yield PROBLEM, f"{name} is no setting." + (f" Did you mean {close[0]}?" if close else "")
-        elif name.startswith("OTEL_") and value:
+        if value and (name in known if name.startswith(settings.SWITCH) else name.startswith("OTEL_")):
             yield OK, f"{name}={_shown(name, value)}"
     with faults.collected() as problems:
         chosen, on = settings.load(), settings.switched_on()

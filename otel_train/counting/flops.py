@@ -41,6 +41,9 @@ class Cost:
     # What decoding reads: the weights once a step, and this many cached values for each pair.
     weight_bytes: int | None = 0
     cached: Counter[Unit] = field(default_factory=Counter)
+    # What a call must run for the cost to hold: the size of each linear layer but the head, by id, and their sum.
+    linear_sizes: dict[int, int] = field(default_factory=dict)
+    linear_weights: int = 0
 
 
 class Load:

@@ -15,9 +15,10 @@ import numpy as np
 
 from otel_train import names
 from otel_train.counting import flops, tokens
-from otel_train.counting.flops import Cost, Lengths, Load
+from otel_train.counting.flops import Cost, Lengths, Load, Unit
 from otel_train.counting.models import Model
 from otel_train.devices.readback import Late
+from otel_train.passive import entries, is_a, library_attribute
 from otel_train.record.spans import Attributes
 
 Measure = Callable[[], Attributes]
@@ -26,8 +27,12 @@ Read = Callable[[Any], Late]
 _MEDIA = ("pixel_values", "pixel_values_videos", "input_features")
 
 
+def _is_tensor(value: Any) -> bool:
+    return is_a(value, sys.modules["torch"].Tensor)
+
+
 def _is_matrix(value: Any) -> bool:
-    return getattr(value, "ndim", None) == 2 and hasattr(value, "detach") and not value.is_nested
+    return _is_tensor(value) and value.ndim == 2 and not value.is_nested
 
 
 def unknown(model: Model, reason: str) -> str:
@@ -46,7 +51,7 @@ def cost_for(model: Model, inputs: Mapping[str, Any], *, backward: bool = False)
     if "tree_kv_index" in inputs:
         return "the batch is packed as a tree"
     cache = inputs.get("past_key_values")
-    if cache is not None and getattr(cache, "get_seq_length", lambda: 1)():
+    if cache is not None and library_attribute(cache, "get_seq_length", lambda: 1)():
         return "the call continues from a KV cache"
     return model.cost(backward=backward)
 
@@ -65,16 +70,16 @@ class Pass:
         self._late = {
             key: read(value)
             for key in self._TENSORS
-            if _is_matrix(value := inputs.get(key)) or (key == "cu_seq_lens_q" and value is not None)
+            if _is_matrix(value := inputs.get(key)) or (key == "cu_seq_lens_q" and _is_tensor(value))
         }
         if "position_ids" in self._late and "attention_mask" not in self._late and "input_ids" in inputs:
             self._late["input_ids"] = read(inputs["input_ids"])
         self.cost = cost_for(model, inputs, backward=sys.modules["torch"].is_grad_enabled())
-        self._fused = bool(inputs.get("fused_lm_head"))
-        kept = inputs.get("logits_to_keep", 0)
-        kept = 0 if kept is None else kept
-        self._keeps_last = isinstance(kept, int)
-        self._kept = kept if isinstance(kept, int) else len(kept)
+        self.doubt = model.doubt  # While there is one, the cost is withheld.
+        self.has_fused_head = inputs.get("fused_lm_head") is True
+        kept: Any = inputs.get("logits_to_keep")
+        self._keeps_last = not _is_tensor(kept)
+        self._kept = kept.numel() if _is_tensor(kept) else kept if type(kept) is int else 0
         target = inputs.get("decoder_input_ids", inputs.get("labels"))
         self._target_columns = target.shape[1] if target is not None and _is_matrix(target) else 0
         if model.has_source and not self._target_columns:
@@ -85,16 +90,16 @@ class Pass:
     @classmethod
     def of(cls, model: Model, args: Sequence[Any], kwargs: Mapping[str, Any], read: Read) -> "Pass | None":
         """None unless the call's input is a batch of tokens."""
-        inputs = dict(args[0]) if args and isinstance(args[0], Mapping) else {}
+        inputs = entries(args[0]) if args else {}
         inputs.update(kwargs)
         given: list[Any] = [inputs.get("input_ids"), *args[:1]]
-        ids = next((value for value in given if _is_matrix(value) and not value.is_floating_point()), None)
+        ids: Any = next((value for value in given if _is_matrix(value) and not value.is_floating_point()), None)
         if ids is None:
             inputs.pop("input_ids", None)
             ids = inputs.get("inputs_embeds")
         else:
             inputs["input_ids"] = ids
-        if ids is None or not model.takes_tokens:
+        if not _is_tensor(ids) or not model.takes_tokens:
             return None
         if len(args) > 1 and model.is_pretrained and _is_matrix(args[1]) and args[1].shape == ids.shape:
             inputs.setdefault("attention_mask", args[1])
@@ -133,13 +138,32 @@ class Pass:
             if real is None and labels is not None:
                 real = labels != tokens.IGNORED_LABEL
             return Load(tokens.lengths(self._rows, self._target_columns, real, None), source=lengths)
-        if self._fused:
+        if self.has_fused_head:
             return Load(lengths, self._labelled)
         if not self._kept:
             return Load(lengths)
         if self._keeps_last and mask is not None:
             return Load(lengths, int(np.count_nonzero(mask[:, -min(self._kept, self._columns) :])))
         return Load(lengths, min(self._rows * self._kept, sum(lengths)))
+
+    @property
+    def has_flops(self) -> bool:
+        return isinstance(self.cost, Cost) and self.doubt is None
+
+    def _believed_cost(self) -> Cost | str:
+        cost = self.cost if isinstance(self.cost, str) else self.doubt or self.cost
+        return unknown(self.model, cost) if isinstance(cost, str) else cost
+
+    def as_executed(self, *, backward: bool) -> int:
+        """Return the FLOPs that a count of operators should find, in which padding and masked attention are work."""
+        assert isinstance(self.cost, Cost)
+        lengths = [self._columns] * self._rows
+        if self.model.has_source:
+            load = Load([self._target_columns] * self._rows, source=lengths)
+        else:
+            load = Load(lengths, self._rows * min(self._kept or self._columns, self._columns))
+        rates = self.cost.forward + self.cost.backward if backward else self.cost.forward
+        return sum(rate * load.count(Unit(unit.per)) for unit, rate in rates.items())
 
     def forward(self) -> Attributes:
         load = self._load
@@ -150,11 +174,9 @@ class Pass:
             names.REAL_TOKENS: real,
             names.PADDING_TOKENS: slots - real,
             names.SEQUENCES: sum(map(bool, load.lengths)),
-            **_flops(self.cost, load, self.batch_ranks),
+            **_flops(self._believed_cost(), load, self.batch_ranks),
             **self._common,
         }
-        if isinstance(self.cost, str):
-            counted[names.FLOPS_UNKNOWN] = unknown(self.model, self.cost)
         if self._labelled is not None:
             counted[names.LOSS_TOKENS] = self._labelled
         if self.batch_ranks > 1:
@@ -162,8 +184,7 @@ class Pass:
         return counted
 
     def backward(self) -> Attributes:
-        cost = unknown(self.model, self.cost) if isinstance(self.cost, str) else self.cost
-        counted = _flops(cost, self._load, self.batch_ranks, backward=True)
+        counted = _flops(self._believed_cost(), self._load, self.batch_ranks, backward=True)
         return {**counted, names.DTYPE: self._common[names.DTYPE]}
 
 
@@ -216,8 +237,8 @@ def of_token_lists(
     )
 
 
-def rewards(scores: Sequence[Any]) -> Attributes:
-    """From one function's scores. TRL turns None into NaN, so the two count alike."""
-    given = [float(score) for score in scores if score is not None and not math.isnan(score)]
+def rewards(scores: Sequence[Any], *, nan_is_none: bool = True) -> Attributes:
+    """From one function's scores. TRL turns None into NaN, so there the two count alike."""
+    given = [float(score) for score in scores if score is not None and not (nan_is_none and math.isnan(score))]
     counted: Attributes = {names.REWARD_COUNT: len(scores), names.REWARD_NONE: len(scores) - len(given)}
     return counted | ({names.REWARD_MEAN: sum(given) / len(given)} if given else {})

@@ -1,77 +1,90 @@
 """What is known about each model that has been called, kept beside it and never on it."""
 
-import math
 import sys
 from collections.abc import Iterator
 from itertools import chain, repeat
-from operator import attrgetter, methodcaller
+from operator import methodcaller
 from typing import Any
 from weakref import ref
 
 from otel_train.counting.flops import Cost
-from otel_train.counting.structure import UncountableError, cost_of, is_lazy, shape_of
+from otel_train.counting.layers import (
+    all_layers,
+    all_weights,
+    children,
+    is_adapter,
+    is_lazy,
+    is_transformers_model,
+    own_weights,
+    shape_of,
+    size_of,
+)
+from otel_train.counting.structure import UncountableError, cost_of, head_of, option_of
 from otel_train.devices import backends
+from otel_train.passive import LIBRARIES, declares, fields, library_attribute, owner_of, package_of, stored
 from otel_train.signal_safe import WeakMap
 
-_WRAPPERS = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine", "FullyShardedDataParallel")
-_PARAMETERS, _VALUES = attrgetter("_parameters"), methodcaller("values")
+_WRAPPERS = {
+    **dict.fromkeys(("DistributedDataParallel", "DataParallel", "DeepSpeedEngine"), "module"),
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+}
+# Layers from these packages do the work that their structure shows.
+_STOCK = (*LIBRARIES, "liger_kernel", "bitsandbytes", "apex", "torchao")
+_VALUES = methodcaller("values")
 # Rates are for one device.
 SPREAD = "one process spreads the model over several devices"
+UNCHECKED = "its own code decides what it runs, and that has not been checked against its layers"
 NEGLIGIBLE = 0.01  # The share of a model's weights that may go uncounted.
 
 
 def unwrap(module: Any) -> Any:
-    while True:
-        inner = module._modules
-        if "_orig_mod" in inner:
-            module = inner["_orig_mod"]
-        elif type(module).__name__ in _WRAPPERS:
-            module = module.module
-        else:
-            return module
+    """Return the model inside any wrappers for compiling or for data parallelism."""
+    while (name := _WRAPPERS.get(type(module).__name__, "_orig_mod")) in (inner := fields(module)["_modules"]):
+        module = inner[name]
+    return module
 
 
 class Model:
     """A torch model's shape and cost, read once and kept until its structure changes."""
 
     def __init__(self, model: Any) -> None:
+        layers, weights = all_layers(model), list(all_weights(model))
         self._model = ref(model)
         self.name = type(model).__name__
         # Not the weights: FSDP2 and .to() put others in their place, and a deleted model's must be freed.
-        self._layers = [ref(module) for module in model.modules() if module._parameters]
-        adapters = (module for module in model.modules() if "base_layer" in module._modules)
-        self._adapter = next((ref(layer) for layer in adapters if layer is not model), lambda: None)
-        self.module_ids = frozenset(map(id, model.modules()))
+        self._layers = [ref(layer) for layer in layers if own_weights(layer)]
+        self._adapter = next((ref(layer) for layer in layers[1:] if is_adapter(layer)), lambda: None)
+        self.module_ids = frozenset(map(id, layers))
         self._costs: dict[object, Cost | str] = {}
-        self.is_lazy = any(map(is_lazy, model.parameters()))
-        self.parameters = sum(math.prod(shape_of(weight)) for weight in model.parameters())
-        config = getattr(model, "config", None)
-        self.pad = getattr(config, "pad_token_id", None)
-        self.has_source = getattr(config, "is_encoder_decoder", False) is True
-        self.is_causal = not self.has_source and getattr(model, "can_generate", lambda: True)()
-        # An embedding that is called alone feeds some model, whose call has the tokens.
-        self.is_lookup = hasattr(model, "num_embeddings")
-        self.takes_tokens = not self.is_lookup and any(hasattr(m, "num_embeddings") for m in model.modules())
+        self.is_lazy = any(map(is_lazy, weights))
+        self.parameters = sum(map(size_of, weights))
         self.is_pretrained = _is_pretrained(model)
+        whole = next(filter(is_transformers_model, layers)) if self.is_pretrained else model
+        config = stored(whole, "config")
+        self.pad = option_of(config, "pad_token_id")
+        self.has_source = option_of(config, "is_encoder_decoder") is True
+        self.is_causal = not self.has_source and (can_generate(whole) or not self.is_pretrained)
+        self.has_head = not self.is_pretrained or _has_head(whole)
+        # An embedding that is called alone feeds some model, whose call has the tokens.
+        self.is_lookup = _is_embedding(model)
+        self.takes_tokens = not self.is_lookup and any(map(_is_embedding, layers))
         # A wrapper may call the models in it any number of times, so it is measured through those calls.
-        self.is_shell = not self.is_pretrained and any(map(_is_pretrained, model.modules()))
+        self.is_shell = not self.is_pretrained and any(map(_is_pretrained, layers))
         if self.is_shell and _own_parameters(model) > NEGLIGIBLE * self.parameters:
             mark_parts(model)
-        self.is_spread = len(set(getattr(model, "hf_device_map", {}).values())) > 1
-        self.is_batch_first = all(getattr(module, "batch_first", True) for module in model.modules())
-        self.convolves = any(
-            len(shape_of(weight)) > 2 and hasattr(m, "stride")
-            for m in model.modules()
-            for weight in m.parameters(recurse=False)
-        )
-        options = vars(config) if hasattr(config, "to_dict") else {}
-        self.drops_layers = any(value for name, value in options.items() if name.endswith("layerdrop"))
-        self.tensor_ranks = max(map(_tensor_ranks, model.parameters()), default=1)
+        self.is_stock = self.is_pretrained and all(map(_is_stock, set(map(type, layers))))
+        # For any other model: the kinds of call in which a count of operators has agreed with its structure.
+        self.checked_calls: set[object] = set()
+        self.is_spread = len(set(stored(whole, "hf_device_map", {}).values())) > 1
+        self.is_batch_first = all(fields(layer).get("batch_first", True) for layer in layers)
+        self.convolves = any(map(_is_convolution, layers))
+        self.drops_layers = any(value for name, value in fields(config).items() if name.endswith("layerdrop"))
+        self.tensor_ranks = max(map(_tensor_ranks, weights), default=1)
 
     def _weights(self) -> Iterator[Any]:
         """With a None for each absent bias. There are hundreds, so no Python code runs for each."""
-        layers = filter(None, map(ref.__call__, self._layers))
-        return chain.from_iterable(map(_VALUES, map(_PARAMETERS, layers)))
+        layers = [layer for layer in map(ref.__call__, self._layers) if layer is not None]
+        return chain.from_iterable(map(_VALUES, map(object.__getattribute__, layers, repeat("_parameters"))))
 
     def _take_gradients(self) -> Iterator[bool]:
         return map(getattr, self._weights(), repeat("requires_grad"), repeat(False))
@@ -120,11 +133,16 @@ class Model:
             self._costs[key] = self._read_cost()
         return self._costs[key]
 
+    @property
+    def doubt(self) -> str | None:
+        """Why the cost should not be believed yet, or None if it may be."""
+        return None if self.is_stock or self.checked_calls else UNCHECKED
+
     def _read_cost(self) -> Cost | str:
         model = self._model()
         if self.is_lazy:
             return "the model has lazy layers that have not run yet"
-        if "prompt_encoder" in getattr(model, "_modules", ()):
+        if "prompt_encoder" in children(model):
             return "the model adds virtual tokens to its input"
         if self.is_spread:
             return SPREAD
@@ -137,35 +155,63 @@ class Model:
         """The format of its matrix products. Mixed precision is often switched on inside the call."""
         model: Any = self._model()
         state = sys.modules.get("accelerate.state")
-        if state and "_original_forward" in vars(model):
+        if state and "_original_forward" in fields(model):
             mixed = state.AcceleratorState._shared_state.get("_mixed_precision")
             if mixed in ("bf16", "fp16", "fp8"):
                 return {"bf16": "bfloat16", "fp16": "float16", "fp8": "float8"}[mixed]
-        policy = model._get_fsdp_state()._mp_policy if hasattr(model, "_get_fsdp_state") else None
+        sharding = library_attribute(model, "_get_fsdp_state")
+        policy = None if sharding is None else sharding()._mp_policy
         weight = self.weight
         dtype = getattr(policy, "param_dtype", None) or weight.dtype
         return backends.matmul_dtype(weight.device.type, dtype, convolves=self.convolves and not self.takes_tokens)
 
 
+def can_generate(model: Any) -> bool:
+    """Return whether a Transformers model is one that generates text."""
+    return bool(library_attribute(model, "can_generate", bool)())
+
+
 def _is_pretrained(module: Any) -> bool:
-    return hasattr(module, "get_output_embeddings")
+    """Return whether it is a Transformers model, or one of PEFT's wrappers around one."""
+    if package_of(type(module)) == "peft":
+        return any(map(is_transformers_model, all_layers(module)))
+    return is_transformers_model(module)
+
+
+def _has_head(whole: Any) -> bool:
+    """A bare backbone has the base model's layers as its own, where a model with a head holds the base model."""
+    return head_of(whole) is not None or stored(whole, "base_model_prefix") in children(whole)
+
+
+def _is_stock(kind: type) -> bool:
+    return package_of(owner_of(kind, "forward")) in _STOCK
+
+
+def _is_embedding(layer: Any) -> bool:
+    wrapped = children(layer).get("base_layer", children(layer).get("original_module"))  # By PEFT.
+    return declares(layer, "num_embeddings") or (wrapped is not None and _is_embedding(wrapped))
+
+
+def _is_convolution(layer: Any) -> bool:
+    return declares(layer, "stride") and any(len(shape_of(weight)) > 2 for weight in all_weights(layer))
 
 
 def _own_parameters(module: Any) -> int:
     """Those outside pretrained models. A head that is tied to one's embedding counts."""
     if _is_pretrained(module):
         return 0
-    own = sum(math.prod(shape_of(weight)) for weight in module.parameters(recurse=False))
-    return own + sum(map(_own_parameters, module.children()))
+    return sum(map(size_of, own_weights(module).values())) + sum(map(_own_parameters, children(module).values()))
 
 
 def mark_parts(whole: Any) -> None:
-    _wholes.update((part, ref(whole)) for part in whole.modules() if part is not whole and _is_pretrained(part))
+    _wholes.update((part, ref(whole)) for part in pretrained_in(whole) if part is not whole)
 
 
-def note_layers(model: Any) -> None:
-    """Of a pretrained model."""
-    _owners.update((layer, ref(model)) for layer in model.children())
+def note_transformers_model(model: Any) -> None:
+    """Remember whose layers these are. A fused loss calls the backbone alone, and applies the head's weight itself."""
+    _owners.update((layer, ref(model)) for layer in children(model).values())
+    if can_generate(model):
+        mark_parts(model)
 
 
 def owners_of(layer: Any) -> Iterator[Any]:
@@ -175,12 +221,12 @@ def owners_of(layer: Any) -> Iterator[Any]:
 
 
 def pretrained_in(module: Any) -> list[Any]:
-    return list(filter(_is_pretrained, module.modules()))
+    return list(filter(_is_pretrained, all_layers(module)))
 
 
 def _tensor_ranks(weight: Any) -> int:
     """Over how many ranks this weight's products are split."""
-    mesh = getattr(weight, "device_mesh", None)
+    mesh = library_attribute(weight, "device_mesh")
     return int(mesh["tp"].size()) if mesh is not None and "tp" in (mesh.mesh_dim_names or ()) else 1
 
 

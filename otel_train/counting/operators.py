@@ -1,111 +1,194 @@
-"""FLOPs of any model, from the shapes of the operators that one of its steps ran."""
+"""Formulas for the FLOPs of torch's functions, from the shapes of their arguments and their result.
+
+Each formula takes the result, and then the function's own arguments under torch's names for them.
+"""
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from otel_train.counting.structure import UncountableError
-from otel_train.devices.profiler import Operator
 
-# What multiplies matrices, by its name. One of these with no formula, and none inside it, would make the count low.
-_HEAVY = re.compile(
-    r"attn|attention|matmul|gemm|(?<![a-z])linear(?![a-z])|(?<![a-z])conv(?!ert)|_mm(?![a-z])|rnn|lstm|gru(?![a-z])"
-    r"|(?<![a-z])scan|mamba|moe|experts|mlp|trilinear$|compiled",
-    re.IGNORECASE,
+# The words by which a function or an autograd node shows that it multiplies matrices.
+_MATMUL_WORDS = re.compile(
+    r"attn|attention|matmul|gemm|transformer|einsum|tensordot|multi_dot|mamba|experts"
+    r"|(?<![a-z])((add|badd)?b?mm|(add)?mv|v?dot|(bi|tri)?linear(?!\dd)|conv(olution)?|rnn|lstm|gru)(?![a-z])"
 )
-_AUTOGRAD_NODE = re.compile(r"^autograd::|Backward\d$")
-_FUSED_ATTENTION = re.compile(r"aten::_scaled_dot_product_(flash|efficient|cudnn|fused)_attention\w*")
+_NO_MATMUL = re.compile(r"upsample|flatten|mask")
 
 
-class Counted(NamedTuple):
-    """One operator's work."""
+class Flops(NamedTuple):
+    """The FLOPs of a function's call, and those that it will cost in a backward pass that reaches it."""
 
-    time: int
-    flops: int
-    builds_graph: bool  # In a backward pass, this marks recomputation.
-
-
-def count(operators: Iterable[Operator]) -> list[Counted]:
-    """Raises UncountableError."""
-    counted: list[Counted] = []
-    covered_until: dict[int, int] = {}  # By thread: an operator with a formula stands for all inside it.
-    suspects: dict[int, Operator] = {}  # By thread: the innermost that looks heavy, until a formula turns up in it.
-    for operator in sorted(operators, key=lambda operator: (operator.start, -operator.end)):
-        if operator.start < covered_until.get(operator.thread, 0):
-            continue
-        if (suspect := suspects.get(operator.thread)) and operator.start >= suspect.end:
-            raise _no_formula(suspect)
-        if (formula := _formula_of(operator.name)) is not None:
-            counted.append(Counted(operator.start, formula(operator), operator.builds_graph))
-            covered_until[operator.thread] = operator.end
-            suspects.pop(operator.thread, None)
-        elif _HEAVY.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", operator.name)) and not _AUTOGRAD_NODE.search(
-            operator.name
-        ):
-            suspects[operator.thread] = operator
-    for suspect in suspects.values():
-        raise _no_formula(suspect)
-    return counted
+    forward: int = 0
+    backward: int = 0
 
 
-def _no_formula(operator: Operator) -> UncountableError:
-    return UncountableError(f"there is no formula for the operator `{operator.name[:80]}`")
+def total(*parts: Flops) -> Flops:
+    return Flops(sum(part.forward for part in parts), sum(part.backward for part in parts))
 
 
-def _formula_of(name: str) -> Callable[[Operator], int] | None:
-    if _FUSED_ATTENTION.fullmatch(name):
-        return _attention_backward if name.endswith("backward") else _attention
-    return _FORMULAS.get(name)
+def matmul(outputs: int, inner: int, *needs_gradient: bool) -> Flops:
+    """Count a product of `outputs` values, each a sum of `inner` terms. Each operand's gradient costs as much again."""
+    forward = 2 * int(outputs) * int(inner)
+    return Flops(forward, forward * sum(needs_gradient))
 
 
-def _product(first: int, operator: Operator) -> int:
-    """`first` is the position of the left factor."""
-    left, right = operator.shapes[first : first + 2]
-    return 2 * math.prod(left) * (right[-1] if len(right) > 1 else 1)
+def attention(rows: int, keys: int, widths: tuple[int, int], needs_gradient: Sequence[bool]) -> Flops:
+    """Count attention for `rows` queries of all heads. The widths are a query's and a value's."""
+    query, key, value = needs_gradient
+    return total(matmul(rows * keys, widths[0], query, key), matmul(rows * widths[1], keys, query or key, value))
 
 
-def _grouped_product(operator: Operator) -> int:
-    """Each row meets one expert. In a weight's gradient, both factors are flat."""
-    left, right = operator.shapes[:2]
-    rows = left[-2:] if len(left) > len(right) else left
-    return 2 * math.prod(rows) * right[-1]
+def multiplies_matrices(name: str) -> bool:
+    """Return whether a name such as `addmm_` or `CudnnRnnBackward0` is that of work which must not go uncounted."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    return bool(_MATMUL_WORDS.search(words)) and not _NO_MATMUL.search(words)
 
 
-def _attention(operator: Operator, first: int = 0) -> int:
-    queries, keys, values = operator.shapes[first : first + 3]
-    return 2 * math.prod(queries[:-1]) * keys[-2] * (queries[-1] + values[-1])
+def _product(result: Any, left: Any, right: Any) -> Flops:
+    return matmul(result.numel(), left.shape[-1], left.requires_grad, right.requires_grad)
 
 
-def _attention_backward(operator: Operator) -> int:
-    return 2 * _attention(operator, first=1)
+def _matmul(result: Any, *operands: Any, **named: Any) -> Flops:
+    """The two factors come last, after any term that is added to their product."""
+    named_operands = [named[name] for name in _OPERAND_NAMES if name in named]
+    left, right = [*operands, *named_operands][-2:]
+    return _product(result, left, right)
 
 
-def _convolution(operator: Operator) -> int:
-    (batch, _, *sides), weight = operator.shapes[:2]
-    if not operator.values[6]:  # A transposed one applies its weights at each input position instead.
-        sides = list(_output_sides(sides, weight[2:], *operator.values[3:6]))
-    return 2 * batch * math.prod(sides) * math.prod(weight)
+_OPERAND_NAMES = ("input", "mat", "mat1", "batch1", "other", "tensor", "vec", "mat2", "batch2")
 
 
-def _output_sides(sides: list[int], kernel: list[int], *options: list[int]) -> Iterator[int]:
-    for axis, (side, size) in enumerate(zip(sides, kernel, strict=True)):
-        stride, padding, dilation = (option[axis % len(option)] for option in options)
-        yield (side + 2 * padding - dilation * (size - 1) - 1) // stride + 1
+def _reflected_matmul(result: Any, right: Any, left: Any) -> Flops:
+    return _product(result, left, right)
 
 
-def _convolution_backward(operator: Operator) -> int:
-    output, given, weight = operator.shapes[:3]
-    batch, _, *sides = given if operator.values[7] else output
-    gradients: int = sum(operator.values[10][:2])
-    return gradients * 2 * batch * math.prod(sides) * math.prod(weight)
+def _summed_matmuls(result: Any, input: Any, batch1: Any, batch2: Any, **_: Any) -> Flops:
+    return matmul(result.numel() * len(batch1), batch1.shape[-1], batch1.requires_grad, batch2.requires_grad)
 
 
-_FORMULAS: dict[str, Callable[[Operator], int]] = {
-    **{f"aten::{name}": partial(_product, 0) for name in ("mm", "bmm", "mv", "dot", "_scaled_mm", "_int_mm")},
-    **{f"aten::{name}": partial(_product, 1) for name in ("addmm", "baddbmm", "addbmm", "addmv", "_addmm_activation")},
-    "aten::_grouped_mm": _grouped_product,
-    "aten::convolution": _convolution,
-    "aten::convolution_backward": _convolution_backward,
+def _linear(result: Any, input: Any, weight: Any, *_: Any, **__: Any) -> Flops:
+    return _product(result, input, weight)
+
+
+def _grouped_matmul(result: Any, input: Any, mat2: Any, *_: Any, **__: Any) -> Flops:
+    """Each row meets one expert. Where both factors are flat, the groups divide the inner dimension among them."""
+    groups = len(result) if input.ndim == mat2.ndim == 2 else 1
+    return matmul(result.numel() // groups, input.shape[-1], input.requires_grad, mat2.requires_grad)
+
+
+def _einsum(result: Any, equation: str, *operands: Any) -> Flops:
+    if len(operands) == 1 and isinstance(operands[0], list | tuple):
+        operands = tuple(operands[0])
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    if len(operands) == 1:
+        return Flops()
+    if len(operands) > 2 or (arrow and "..." in inputs and "..." not in output):
+        raise UncountableError("the cost of an `einsum` depends on the order in which torch contracts it")
+    left, right = map(_sizes_by_label, inputs.split(","), operands)
+    inner = math.prod(min(left[label], right[label]) for label in left.keys() & right.keys() - set(output))
+    needs_gradient = (operand.requires_grad for operand in operands)
+    return matmul(result.numel(), inner, *needs_gradient) if inner > 1 else Flops()
+
+
+def _sizes_by_label(labels: str, operand: Any) -> dict[str, int]:
+    first, _, last = labels.partition("...")
+    return dict(zip(first, operand.shape, strict=False)) | dict(zip(last[::-1], operand.shape[::-1], strict=False))
+
+
+def _tensordot(result: Any, a: Any, b: Any, *_: Any, **__: Any) -> Flops:
+    inner = math.isqrt(a.numel() * b.numel() // max(result.numel(), 1))
+    return matmul(result.numel(), inner, a.requires_grad, b.requires_grad)
+
+
+def _convolution(result: Any, input: Any, weight: Any, *_: Any, **__: Any) -> Flops:
+    return matmul(result.numel(), math.prod(weight.shape[1:]), input.requires_grad, weight.requires_grad)
+
+
+def _transposed_convolution(result: Any, input: Any, weight: Any, *_: Any, **__: Any) -> Flops:
+    """It applies its weights at each position of the input, where a convolution does at each of the output."""
+    return _convolution(input, input, weight)
+
+
+def _scaled_dot_product(result: Any, query: Any, key: Any, value: Any, *_: Any, **__: Any) -> Flops:
+    needs_gradient = [tensor.requires_grad for tensor in (query, key, value)]
+    return attention(math.prod(result.shape[:-1]), key.shape[-2], (query.shape[-1], value.shape[-1]), needs_gradient)
+
+
+def _multi_head(inputs: Sequence[Any], weights: Sequence[Any], output_weight: Any, keys: int) -> Flops:
+    """Count the three projections in, attention over `keys` positions, and the projection out."""
+    width, rows = inputs[0].shape[-1], math.prod(inputs[0].shape[:-1])
+    pairs = list(zip(inputs, weights, strict=True))
+    projections = [matmul(given.numel(), width, given.requires_grad, weight.requires_grad) for given, weight in pairs]
+    needs_gradient = [given.requires_grad or weight.requires_grad for given, weight in pairs]
+    output = matmul(rows * width, width, any(needs_gradient), output_weight.requires_grad)
+    return total(*projections, attention(rows, keys, (width, width), needs_gradient), output)
+
+
+def _multi_head_attention(result: Any, *args: Any, **named: Any) -> Flops:
+    """torch hands a mode the first 13 arguments by position, and the rest by name."""
+    query, key, value, _, _, weight, _, key_bias, _, adds_zeros, _, output_weight = args[:12]
+    weights = [named[f"{letter}_proj_weight"] if weight is None else weight for letter in "qkv"]
+    return _multi_head((query, key, value), weights, output_weight, len(key) + (key_bias is not None) + adds_zeros)
+
+
+def _fused_multi_head_attention(result: Any, *args: Any) -> Flops:
+    """This is the path that `nn.MultiheadAttention` takes in evaluation mode. Its batch comes first."""
+    query, key, value, _, _, weight, _, output_weight = args[:8]
+    return _multi_head((query, key, value), [weight] * 3, output_weight, key.shape[1])
+
+
+def _fused_encoder_layer(result: Any, *args: Any) -> Flops:
+    """This is the path that `nn.TransformerEncoderLayer` takes in evaluation mode."""
+    source, weight, output_weight, up, down = args[0], args[3], args[5], args[14], args[16]
+    feed_forward = matmul(math.prod(source.shape[:-1]), up.numel() + down.numel())
+    return total(_multi_head([source] * 3, [weight] * 3, output_weight, source.shape[1]), feed_forward)
+
+
+def _recurrent(result: Any, input: Any, *args: Any) -> Flops:
+    """Count an RNN, a GRU or an LSTM. Every matrix of every layer is applied once at each position."""
+    is_packed = not isinstance(args[1], list | tuple) or isinstance(args[2], list | tuple)
+    (state, weights), is_two_way = args[is_packed : is_packed + 2], args[7 if is_packed else 6]
+    state = state[0] if isinstance(state, list | tuple) else state
+    rows, sequences = math.prod(input.shape[:-1]), state.shape[1]
+    matrices = [weight for weight in weights if weight.ndim == 2]
+    per_direction = len(matrices) // len(state)
+    learns = input.requires_grad or state.requires_grad or any(matrix.requires_grad for matrix in matrices)
+    parts = []
+    for index, matrix in enumerate(matrices):
+        direction, role = divmod(index, per_direction)
+        reads_input = role == 0 and direction <= is_two_way
+        parts.append(matmul(rows, matrix.numel(), input.requires_grad if reads_input else learns, matrix.requires_grad))
+        if role == 1 and learns and not state.requires_grad:  # The first position passes no gradient back.
+            parts.append(Flops(0, -2 * sequences * matrix.numel()))
+    return total(*parts)
+
+
+def _recurrent_cell(result: Any, input: Any, state: Any, input_weight: Any, state_weight: Any, *_: Any) -> Flops:
+    pairs = (input, input_weight), (state[0] if isinstance(state, list | tuple) else state, state_weight)
+    return total(*(matmul(len(given), w.numel(), given.requires_grad, w.requires_grad) for given, w in pairs))
+
+
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+
+# By the function's `__name__`.
+FORMULAS: dict[str, Callable[..., Flops]] = {
+    **dict.fromkeys(("matmul", "__matmul__", "linalg_matmul", "mm", "bmm", "mv", "dot", "vdot", "inner"), _matmul),
+    **dict.fromkeys(("addmm", "addmm_", "baddbmm", "baddbmm_", "addmv", "addmv_"), _matmul),
+    **dict.fromkeys(("addbmm", "addbmm_"), _summed_matmuls),
+    **dict.fromkeys(("linear", "_scaled_mm", "_int_mm"), _linear),
+    **dict.fromkeys(("conv1d", "conv2d", "conv3d"), _convolution),
+    **dict.fromkeys(("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"), _transposed_convolution),
+    **dict.fromkeys(_RECURRENT, _recurrent),
+    **{f"{name}_cell": _recurrent_cell for name in _RECURRENT},
+    "__rmatmul__": _reflected_matmul,
+    "_grouped_mm": _grouped_matmul,
+    "einsum": _einsum,
+    "tensordot": _tensordot,
+    "scaled_dot_product_attention": _scaled_dot_product,
+    "multi_head_attention_forward": _multi_head_attention,
+    "_native_multi_head_attention": _fused_multi_head_attention,
+    "_transformer_encoder_layer_fwd": _fused_encoder_layer,
 }

@@ -9,6 +9,17 @@ import re
 from typing import Any
 
 from otel_train.counting.flops import Cost, Per, Unit
+from otel_train.counting.layers import (
+    all_layers,
+    all_weights,
+    children,
+    is_adapter,
+    is_transformers_model,
+    named_weights,
+    own_weights,
+    shape_of,
+)
+from otel_train.passive import declares, owner_of, package_of, stored
 
 # The projections of an attention module, and which of query, key and value each one makes.
 _PROJECTIONS = {
@@ -24,6 +35,7 @@ _PARALLEL = re.compile(r"gate(_proj)?|up_proj|w[13]|wi_[01]|router|experts|share
 # Children that run first or last, wherever they are declared.
 _ORDER = {"input_layernorm": -1, "lm_head": 1, "classifier": 1}
 _CROSS = re.compile(r"EncDecAttention|encoder_attn|cross_?att")
+_HEADS = ("lm_head", "embed_out", "output_layer")
 _POOLED = ("classifier", "pre_classifier", "classification_head", "head")
 # They run only when a call brings images or sound, and such a call is not counted.
 _OTHER_MODALITY = re.compile(
@@ -42,55 +54,61 @@ def cost_of(model: Any) -> Cost:
         raise UncountableError("no embedding and attention modules were found in the model")
     if walk.has_source and not any(unit.per is Per.SOURCE_PAIR for unit in walk.cost.forward):
         raise UncountableError("the model's encoder was not found")
-    declared = getattr(walk.config, "num_hidden_layers", walk.layers)
+    declared = walk.option("num_hidden_layers", walk.layers)
     if walk.layers != declared and not walk.has_source:
         raise UncountableError(f"only {walk.layers} of the model's {declared} layers have their own attention")
-    if kinds := set(getattr(walk.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+    if kinds := set(walk.option("layer_types") or ()) - {"full_attention", "sliding_attention"}:
         raise UncountableError(f"the model has {min(kinds)} layers")
     return walk.cost
 
 
-def shape_of(parameter: Any) -> tuple[int, ...]:
-    """The whole weight's shape, also where ZeRO-3 or quantisation holds it in another."""
-    if is_lazy(parameter):
-        return (0,)
-    packed = getattr(getattr(parameter, "quant_state", None), "shape", None)
-    return tuple(getattr(parameter, "ds_shape", None) or packed or parameter.shape)
+def option_of(config: Any, name: str, default: Any = None) -> Any:
+    """Return a setting from a Transformers config. Only the library's own classes are asked to compute one."""
+    if package_of(type(config)) == "transformers":
+        return getattr(config, name, default)
+    return stored(config, stored(config, "attribute_map", {}).get(name, name), default)
 
 
-def is_lazy(parameter: Any) -> bool:
-    """Whether it gets its shape only at its module's first call."""
-    return hasattr(parameter, "cls_to_become")
+def head_of(whole: Any) -> Any:
+    """Return the layer that makes a Transformers model's logits, or None."""
+    if package_of(type(whole)) == "transformers":
+        return whole.get_output_embeddings()
+    return next((layer for name, layer in children(whole).items() if name in _HEADS), None)
 
 
 def _features(module: Any) -> tuple[int, int] | None:
-    if hasattr(module, "in_features") and hasattr(module, "out_features"):
-        return module.in_features, module.out_features
-    return (module.nx, module.nf) if hasattr(module, "nx") and hasattr(module, "nf") else None
+    for inputs, outputs in (("in_features", "out_features"), ("nx", "nf")):
+        if type(stored(module, inputs)) is int and type(stored(module, outputs)) is int:
+            return stored(module, inputs), stored(module, outputs)
+    wrapped = children(module).get("original_module")  # PEFT keeps a layer that is trained whole in such a wrapper.
+    return None if wrapped is None else _features(wrapped)
 
 
 def _trainable(module: Any) -> bool:
-    return any(parameter.requires_grad for parameter in module.parameters())
+    return any(weight.requires_grad for weight in all_weights(module))
 
 
 class _Walk:
     """Each method takes whether its input needs a gradient, and returns whether its output does."""
 
     def __init__(self, model: Any) -> None:
-        wholes = [module for module in model.modules() if hasattr(module, "get_output_embeddings")]
-        whole = wholes[0] if wholes else None
-        config = getattr(whole, "config", None)
-        self.config: Any = config and config.get_text_config()
-        self.has_source = bool(getattr(config, "is_encoder_decoder", False))
-        self.head = whole.get_output_embeddings() if whole is not None else None
+        whole = next(filter(is_transformers_model, all_layers(model)), None)
+        config = stored(whole, "config")
+        is_stock = package_of(type(config)) == "transformers"
+        self.config = config.get_text_config() if is_stock else stored(config, "text_config", config)
+        self.has_source = bool(option_of(config, "is_encoder_decoder", False))
+        self.head = head_of(whole) if whole is not None else None
         self.classifies = type(whole).__name__.endswith("ForSequenceClassification")
         self.cost = Cost(weight_bytes=None if self.has_source else 0)
         self.layers = 0
         self.embeds = False
         self.source_needs_gradient = False
 
+    def option(self, name: str, default: Any = None) -> Any:
+        return option_of(self.config, name, default)
+
     def module(self, module: Any, path: str, per: Per, needs_gradient: bool) -> bool:
-        name, kind = path.rpartition(".")[2], type(module).__name__
+        name, kind, inner = path.rpartition(".")[2], type(module).__name__, children(module)
         if module is self.head:
             per = Per.HEAD_POSITION
         elif name == "pooler" or (self.classifies and name in _POOLED):
@@ -102,34 +120,41 @@ class _Walk:
 
         if _OTHER_MODALITY.fullmatch(name):
             return needs_gradient
-        if "modules_to_save" in module._modules:
-            copies = list(module.modules_to_save.values())
-            return self.module(copies[0] if copies else module.original_module, path, per, needs_gradient)
-        if "base_layer" in module._modules:
+        if "modules_to_save" in inner:
+            copies = [*children(inner["modules_to_save"]).values(), inner["original_module"]]
+            return self.module(copies[0], path, per, needs_gradient)
+        if is_adapter(module):
             return self.adapted(module, path, per, needs_gradient)
         if features := _features(module):
-            weight = getattr(module, "weight", None)
-            self.matmul(math.prod(features), weight, per, needs_gradient)
+            return self.linear(module, math.prod(features), per, needs_gradient)
+        if declares(module, "num_embeddings") or "Norm" in kind:
+            self.embeds |= declares(module, "num_embeddings")
             return needs_gradient or _trainable(module)
-        if hasattr(module, "num_embeddings") or "Norm" in kind:
-            self.embeds |= hasattr(module, "num_embeddings")
-            return needs_gradient or _trainable(module)
-        if kind.endswith(("Experts", "Router")) and module._parameters:
+        if kind.endswith(("Experts", "Router")) and own_weights(module):
             return self.mixture(module, per, needs_gradient)
-        if any(len(shape_of(weight)) > 1 for weight in module.parameters(recurse=False)):
+        if any(len(shape_of(weight)) > 1 for weight in own_weights(module).values()):
             raise UncountableError(f"{kind} has weights that are not a linear layer's")
-        if re.search("Attention|Attn", kind) and any(map(_features, module.children())):
+        if re.search("Attention|Attn", kind) and any(map(_features, inner.values())):
             return self.attention(module, path, per, needs_gradient)
         if name == "experts":
             raise UncountableError("the model keeps its experts as separate modules")
         return self.container(module, path, per, needs_gradient)
 
+    def linear(self, layer: Any, size: int, per: Per, needs_gradient: bool) -> bool:
+        if owner_of(type(layer), "weight") is not None:
+            raise UncountableError(f"{type(layer).__name__} computes its weight")
+        self.matmul(size, own_weights(layer).get("weight", stored(layer, "weight")), per, needs_gradient)
+        if per is not Per.HEAD_POSITION:  # A fused loss multiplies by the head's weight without calling the head.
+            self.cost.linear_sizes[id(layer)] = size
+            self.cost.linear_weights += size
+        return needs_gradient or _trainable(layer)
+
     def container(self, module: Any, path: str, per: Per, needs_gradient: bool) -> bool:
         given = needs_gradient
-        norms = [child for child in module.children() if "Norm" in type(child).__name__]
+        norms = [child for child in children(module).values() if "Norm" in type(child).__name__]
         # In a parallel block the MLP reads what attention reads, and not what it gives.
-        is_parallel = len(norms) == 1 or hasattr(module, "ln_mlp") or getattr(module, "use_parallel_residual", False)
-        for name, child in sorted(module.named_children(), key=lambda item: _ORDER.get(item[0], 0)):
+        is_parallel = len(norms) == 1 or "ln_mlp" in children(module) or stored(module, "use_parallel_residual")
+        for name, child in sorted(children(module).items(), key=lambda item: _ORDER.get(item[0], 0)):
             reads = given if _PARALLEL.fullmatch(name) else needs_gradient
             if name == "mlp" and is_parallel:
                 reads = given or any(map(_trainable, norms))
@@ -138,14 +163,14 @@ class _Walk:
 
     def matmul(self, size: int, weight: Any, per: Per, needs_gradient: bool) -> None:
         self.cost.forward[Unit(per)] += 2 * size
-        self.cost.backward[Unit(per)] += 2 * size * (needs_gradient + getattr(weight, "requires_grad", False))
-        if self.cost.weight_bytes is not None and hasattr(weight, "element_size"):
-            self.cost.weight_bytes += getattr(weight, "ds_numel", weight.numel()) * weight.element_size()
+        self.cost.backward[Unit(per)] += 2 * size * (needs_gradient + (weight is not None and weight.requires_grad))
+        if self.cost.weight_bytes is not None and weight is not None:
+            self.cost.weight_bytes += stored(weight, "ds_numel", weight.numel()) * weight.element_size()
         else:
             self.cost.weight_bytes = None
 
     def adapted(self, layer: Any, path: str, per: Per, needs_gradient: bool) -> bool:
-        plain_lora = hasattr(layer, "lora_A") and not getattr(layer, "lora_variant", None)
+        plain_lora = "lora_A" in children(layer) and not stored(layer, "lora_variant")
         if not plain_lora or not _features(layer.base_layer):
             raise UncountableError("the model has adapters other than plain LoRA on linear layers")
         output = self.module(layer.base_layer, f"{path}.base_layer", per, needs_gradient)
@@ -157,8 +182,8 @@ class _Walk:
 
     def mixture(self, module: Any, per: Per, needs_gradient: bool) -> bool:
         self.cost.weight_bytes = None  # Which experts a decoding step reads depends on the routing.
-        chosen = getattr(self.config, "num_experts_per_tok", None)
-        weights = [w for name, w in module.named_parameters() if "bias" not in name]
+        chosen = self.option("num_experts_per_tok")
+        weights = [w for name, w in named_weights(module) if "bias" not in name]
         if not chosen or any(len(shape_of(weight)) < 2 for weight in weights):
             raise UncountableError(f"the size of {type(module).__name__} cannot be read")
         for weight in weights:
@@ -169,9 +194,9 @@ class _Walk:
 
     def attention(self, module: Any, path: str, per: Per, needs_gradient: bool) -> bool:
         kind = type(module).__name__
-        linear = {name: child for name, child in module.named_children() if _features(child)}
-        others = [child for name, child in module.named_children() if name not in linear]
-        hides_weights = any(_features(inner) for child in others for inner in child.modules())
+        linear = {name: child for name, child in children(module).items() if _features(child)}
+        others = [child for name, child in children(module).items() if name not in linear]
+        hides_weights = any(_features(inner) for child in others for inner in all_layers(child))
         made = {letter for name in linear for letter in _PROJECTIONS.get(name, "?")}
         if made != set("qkv") or hides_weights or re.search("Sparse|Linear|Local|Diff|Nystrom|Mra", kind):
             raise UncountableError(f"{kind} is not a standard attention")
@@ -209,10 +234,10 @@ class _Walk:
         return needs_gradient or _trainable(module)
 
     def window(self, attention: Any) -> int | None:
-        window = getattr(self.config, "sliding_window", None)
-        if kinds := getattr(self.config, "layer_types", None):
-            sliding = kinds[getattr(attention, "layer_idx", self.layers)] == "sliding_attention"
-            return getattr(self.config, "local_attention", window) if sliding else None
-        if layers := getattr(self.config, "attention_layers", None):
-            return self.config.window_size if layers[self.layers] == "local" else None
+        window: int | None = self.option("sliding_window")
+        if kinds := self.option("layer_types"):
+            sliding = kinds[stored(attention, "layer_idx", self.layers)] == "sliding_attention"
+            return self.option("local_attention", window) if sliding else None
+        if layers := self.option("attention_layers"):
+            return self.option("window_size") if layers[self.layers] == "local" else None
         return window or None

@@ -8,7 +8,7 @@ from otel_train.clock import clock
 
 
 class Excused:
-    """Time inside hooks that is not the cost of tracing: waiting for the device, and running a profiler."""
+    """Time inside hooks that they are not charged: waiting for the device, and work that has been charged already."""
 
     nanoseconds = 0
 

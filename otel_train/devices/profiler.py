@@ -1,12 +1,9 @@
-"""One step's profile, from torch.profiler or from torch_npu's own, and its operators on the host."""
+"""One step's profile, from torch.profiler or from torch_npu's own."""
 
-import os
 import sys
-from operator import methodcaller
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from otel_train.clock import clock
 from otel_train.settings import Settings
 
 _TOP = 10
@@ -18,69 +15,6 @@ def is_running() -> bool:
 
 def annotation(name: str) -> Any:
     return sys.modules["torch"].profiler.record_function(name)
-
-
-class Operator(NamedTuple):
-    """One call of an operator on the host. Times are those of `clock.nanoseconds`."""
-
-    name: str
-    start: int
-    end: int
-    thread: int
-    shapes: list[list[int]]
-    values: list[Any]  # Of the arguments that are numbers, switches or lists of them.
-    builds_graph: bool
-
-
-class HostCapture:
-    """Records the host's operators and their shapes. The device's activity is not asked for."""
-
-    _MARK, _LOG_LEVEL = "otel_train", "KINETO_LOG_LEVEL"
-    _MARKS = 4  # Readings, by which the profiler's times are put on our clock.
-
-    def __init__(self) -> None:
-        self._torch = sys.modules["torch"]
-
-    def start(self) -> None:
-        # torch's profiling library reads this once, and otherwise announces each start and stop on stderr.
-        is_unset = self._LOG_LEVEL not in os.environ
-        native = self._torch._C._autograd
-        options = self._torch.autograd.profiler.profile(record_shapes=True, use_kineto=True)
-        stages = methodcaller("__call__", options.config(), options.kineto_activities)
-        try:
-            os.environ.setdefault(self._LOG_LEVEL, "6")
-            # With no Python between the two, a signal's handler cannot leave the profiler half started.
-            list(map(stages, (native._prepare_profiler, native._enable_profiler)))
-        finally:
-            if is_unset:
-                os.environ.pop(self._LOG_LEVEL, None)
-
-    def _mark(self) -> int:
-        with self._torch._C._profiler._RecordFunctionFast(self._MARK):
-            return clock.nanoseconds()
-
-    def stop(self) -> list[Operator] | None:
-        """None if a signal's handler has kept it from starting, or has interrupted an earlier stop."""
-        if not is_running():
-            return None
-        marked = [self._mark() for _ in range(self._MARKS)]
-        events = self._torch._C._autograd._disable_profiler().events()
-        marks = sorted(event.start_ns() for event in events if event.name() == self._MARK)
-        # Our clock is read after each mark begins. The closest pair is the one that the scheduler has not come between.
-        shift = min(ours - theirs for ours, theirs in zip(marked, marks[-self._MARKS :], strict=True))
-        return [
-            Operator(
-                event.name(),
-                event.start_ns() + shift,
-                event.start_ns() + event.duration_ns() + shift,
-                event.start_thread_id(),
-                event.shapes(),
-                event.concrete_inputs(),
-                event.sequence_nr() >= 0,
-            )
-            for event in events
-            if not event.is_user_annotation()
-        ]
 
 
 class Capture:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from otel_train.devices import backends
 from otel_train.faults import pass_on_interruption
+from otel_train.passive import declares, owner_of, package_of
 
 
 class NotReadError(Exception):
@@ -72,12 +73,14 @@ class Readback:
         self.waiting: deque[tuple[Late, Any, Any]] = deque()
 
     def read(self, tensor: Any, *, may_touch_device: bool) -> Late:
+        if package_of(owner_of(type(tensor), "__torch_dispatch__")) not in ("", "torch"):
+            return Late(done=True)  # Copying it would run its class's code.
         with _unseen():
             return self._read(tensor, may_touch_device)
 
     def _read(self, tensor: Any, may_touch_device: bool) -> Late:
         tensor = tensor.detach() if tensor.requires_grad else tensor
-        if hasattr(tensor, "placements"):
+        if declares(tensor, "placements"):
             if not all(placement.is_replicate() for placement in tensor.placements):
                 return Late(done=True)  # Completing a sharded value would add a collective.
             tensor = tensor.to_local()
@@ -109,7 +112,7 @@ class Readback:
         if not self.waiting:
             return
         try:
-            with _unseen():
+            with _unseen(), sys.modules["torch"]._C.DisableTorchFunction():
                 self._poll()
         except Exception as error:
             pass_on_interruption(error)

@@ -6,8 +6,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 
-from otel_train import faults
-from otel_train import threads
+from otel_train import faults, threads
 from otel_train.clock import clock
 from otel_train.export.chunks import MAX_BYTES, Chunk
 from otel_train.record.spans import Batch

@@ -11,8 +11,8 @@ from otel_train.tracing import eager
 # The files load with the library that they all need. Their hooks then wait for their own modules.
 _FILES = {
     "torch": (
-        *("torch_modules", "torch_loop", "torch_distributed", "torch_pipelining", "torch_tools", "saving"),
-        *("accelerate", "deepspeed", "lightning", "transformers", "trl", "trl_async", "verl", "vllm"),
+        *("torch_modules", "torch_data", "torch_loop", "torch_distributed", "torch_pipelining", "torch_tools"),
+        *("saving", "accelerate", "deepspeed", "lightning", "transformers", "trl", "trl_async", "verl", "vllm"),
     ),
     "ray": ("ray",),
 }

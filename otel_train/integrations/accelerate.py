@@ -8,7 +8,8 @@ from otel_train import names
 from otel_train.integrations import patching
 from otel_train.integrations.patching import Around, Call, Hook, detail, phase
 from otel_train.integrations.saving import load_checkpoint
-from otel_train.integrations.torch_loop import clip, data_span
+from otel_train.integrations.torch_data import data_span
+from otel_train.integrations.torch_loop import clip
 from otel_train.tracing.recorder import Recorder
 from otel_train.tracing.span import Span
 

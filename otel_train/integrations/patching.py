@@ -10,7 +10,7 @@ import functools
 import inspect
 import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator
-from types import CellType, ModuleType
+from types import CellType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from otel_train import faults, names
@@ -18,7 +18,7 @@ from otel_train.clock import clock
 from otel_train.devices.clocks import excused
 from otel_train.integrations import torch_state
 from otel_train.integrations.imports import when_imported
-from otel_train.passive import is_async
+from otel_train.passive import is_async, named_like
 from otel_train.phases import CHORES
 from otel_train.tracing import current
 from otel_train.tracing.eager import compiling, never_compiled, pass_through
@@ -32,6 +32,7 @@ _MISSING = object()
 # (owner, name, what it had of its own, what we put there)
 _patches: list[tuple[Any, str, Any, Any]] = []
 _installation: object | None = None
+_out_of_sight: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 
 
 class Hook(NamedTuple):
@@ -74,7 +75,8 @@ def start(call: Call, recorder: Recorder) -> bool:
     """Run the hook up to its `yield`. False if it has stood aside."""
     began = call.began - excused.nanoseconds
     try:
-        next(call.around)
+        with _out_of_sight():
+            next(call.around)
         return True
     except StopIteration:
         return False
@@ -93,15 +95,16 @@ def finish(call: Call, recorder: Recorder, error: BaseException | None) -> None:
     try:
         if recorder is not current.recorder:
             current.after_fork()
-        if error is None:
-            call.around.send(call.result)
-        else:
-            call.around.throw(error)
+        with _out_of_sight():
+            if error is None:
+                call.around.send(call.result)
+            else:
+                call.around.throw(error)
     except StopIteration:
         pass
     except BaseException as raised:
         # A generator turns a StopIteration that is thrown into it into a RuntimeError.
-        is_the_calls_own = error is not None and error in (raised, raised.__cause__)
+        is_the_calls_own = error is not None and (error is raised or error is raised.__cause__)
         if not is_the_calls_own and not _contain(raised, call, recorder):
             raise
     finally:
@@ -119,9 +122,15 @@ def _contain(error: BaseException, call: Call, recorder: Recorder) -> bool:
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if frame.f_globals.get("__name__") == contextlib.__name__:
             frame.clear()
-    torch_state.thread.is_unobserved = False
+    torch_state.thread.interrupted()
     recorder.interrupted(call.began, error)
     return False
+
+
+def hide_hooks_from(torch: ModuleType) -> None:
+    """Keep hooks from running the `__torch_function__` of a user's tensor class or mode, as even `.shape` would."""
+    global _out_of_sight
+    _out_of_sight = torch._C.DisableTorchFunction
 
 
 def detail(hook: HookFunction) -> HookFunction:
@@ -166,7 +175,7 @@ def wrap(function: Any, hook: HookFunction) -> Any:
             raise
         return call.result
 
-    return functools.wraps(function)(traced_async if is_async(function) else traced)
+    return named_like(function, traced_async if is_async(function) else traced)
 
 
 never_compiled(Call.__init__)
@@ -175,6 +184,8 @@ never_compiled(Call.__init__)
 def replace(owner: Any, name: str, replacement: Any) -> None:
     """Set an attribute of a module, class or closure cell until `undo`."""
     _patches.append((owner, name, _own(owner, name), replacement))
+    if isinstance(owner, type) and isinstance(replacement, FunctionType):  # Pickle finds a function by these.
+        replacement.__module__, replacement.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
     setattr(owner, name, replacement)
 
 

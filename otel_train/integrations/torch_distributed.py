@@ -9,8 +9,9 @@ import torch
 from otel_train import faults, names
 from otel_train.integrations import torch_streams
 from otel_train.integrations.patching import Around, Call, Hook, HookFunction, detail
+from otel_train.integrations.torch_calls import tensors_in
 from otel_train.integrations.torch_settings import settings
-from otel_train.integrations.torch_state import parallelism
+from otel_train.integrations.torch_state import parallelism, thread
 from otel_train.tracing.eager import never_compiled
 from otel_train.tracing.recorder import Recorder
 from otel_train.tracing.span import Span
@@ -38,7 +39,8 @@ def _blocked_span(recorder: Recorder) -> Span | None:
 
 def _collective(name: str, async_position: int | None = None, *, counts: bool = True) -> HookFunction:
     def hook(recorder: Recorder, call: Call) -> Around:
-        if (outer := _blocked_span(recorder)) is None:
+        is_passed_on = thread.counter is not None and thread.counter.running == name  # It has been here already.
+        if is_passed_on or (outer := _blocked_span(recorder)) is None:
             return
         if counts:
             recorder.collective_entered()
@@ -75,7 +77,7 @@ def ddp_output(recorder: Recorder, call: Call) -> Around:
             is_due, parallelism.syncs_gradients = False, True
 
     if is_due:
-        nodes = [tensor.grad_fn for tensor in torch.nn.parallel.distributed._find_tensors(output) if tensor.grad_fn]
+        nodes = [tensor.grad_fn for tensor in tensors_in(output) if tensor.grad_fn is not None]
         for node in nodes:
             node.register_prehook(reached)
         if not nodes:  # The output is an object of the user's own, so the next pass is our best guess.

@@ -4,7 +4,7 @@ It wraps Module.__call__, since global hooks make torch.compile warn and hooks o
 """
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Generator
 from contextlib import nullcontext
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from otel_train import names
+from otel_train.counting.layers import all_weights, children, is_training, own_weights
 from otel_train.counting.measures import Pass, unknown
 from otel_train.counting.models import (
     NEGLIGIBLE,
@@ -26,9 +27,12 @@ from otel_train.counting.models import (
 )
 from otel_train.integrations import patching
 from otel_train.integrations.patching import Around, Call, Hook, detail
+from otel_train.integrations.torch_calls import ModelCall
+from otel_train.integrations.torch_counter import COMPILED
 from otel_train.integrations.torch_rollouts import rollouts
 from otel_train.integrations.torch_state import learner, parallelism, thread, unobserved
-from otel_train.integrations.torch_work import COMPILED, work
+from otel_train.integrations.torch_work import work
+from otel_train.passive import contents, fields, is_a
 from otel_train.phases import ModelCalls, phases_where
 from otel_train.record.spans import Attributes
 from otel_train.signal_safe import WeakMap
@@ -57,6 +61,8 @@ def install() -> None:
         # Every layer of every model comes through here.
         if is_dynamo_compiling():
             return original(self, *args, **kwargs)
+        if (enclosing_call := thread.model_call) is not None:
+            enclosing_call.layer_runs(self, args)
         # On an accelerator, checkpointing recomputes each layer on a thread of autograd's.
         recorder = None if thread.is_unobserved else current.recorder
         if recorder is not None and recorder.backward is None and not recorder.steps.skims:
@@ -67,6 +73,8 @@ def install() -> None:
 
     learner.forget()
     work.forget()
+    work.has_compiled = False
+    patching.hide_hooks_from(torch)
     forget_models()
     never_compiled(is_dynamo_compiling)
     patching.replace(torch.nn.Module, "__call__", __call__)
@@ -77,21 +85,21 @@ def install() -> None:
 
 @never_compiled
 def _module_registered(owner: Any, name: str, module: Any) -> None:
-    if not is_dynamo_compiling() and owner._modules.get(name) is not module:
+    if not is_dynamo_compiling() and fields(owner)["_modules"].get(name) is not module:
         structure_changed(owner)
 
 
 @never_compiled
 def _parameter_registered(owner: Any, name: str, parameter: Any) -> None:
     """Sharding puts another weight under the same name at each step, which changes nothing that we keep."""
-    if not is_dynamo_compiling() and name not in owner._parameters:
+    if not is_dynamo_compiling() and name not in fields(owner)["_parameters"]:
         structure_changed(owner)
 
 
 def is_evaluating(module: Any = None) -> bool:
     """Whether a plain loop is validating: its model has left training mode, or runs without gradients."""
     trained = learner.model
-    if trained is not None and learner.was_in_training_mode and not trained.training:
+    if trained is not None and learner.was_in_training_mode and not is_training(trained):
         return True
     if torch.is_grad_enabled():
         return False
@@ -101,7 +109,7 @@ def is_evaluating(module: Any = None) -> bool:
 def model_call(recorder: Recorder, call: Call) -> Around:
     outer = recorder.enclosing()
     making_a_graph = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    is_elsewhere = outer is None and not recorder.on_training_thread()
+    is_elsewhere = outer is None and not recorder.on_training_thread() and not _begins_training(recorder, call.instance)
     if (
         making_a_graph
         or is_elsewhere
@@ -116,7 +124,7 @@ def model_call(recorder: Recorder, call: Call) -> Around:
 
     module = unwrap(call.instance)
     # A loss or a transform is often made anew for each call, and is not worth knowing.
-    model = model_of(module) if module._modules or module._parameters else None
+    model = model_of(module) if children(module) or own_weights(module) else None
     if model is None or model.weight is None:
         return
     if model not in _met:
@@ -137,24 +145,39 @@ def model_call(recorder: Recorder, call: Call) -> Around:
             return  # This call has begun a brief step.
         is_evaluation = bool(span.given) or (span.parent is not None and span.parent.phase == names.EVAL)
         # To run a loss under DDP's hooks, TRL puts it in place of `forward`, and passes it the model.
-        is_shell = model.is_shell or (len(call.args) > 1 and isinstance(call.args[1], torch.nn.Module))
+        is_shell = model.is_shell or (len(call.args) > 1 and is_a(call.args[1], torch.nn.Module))
+        measured = None if is_shell else _pass_of(call, model, span)
+        seen = ModelCall(span, model, measured, learns=learns, is_shell=is_shell)
         if is_evaluation:
-            work.evaluation_begins(recorder)
+            with seen, nullcontext() if is_shell else unobserved():
+                output = yield
+            seen.check_structure(may_be_compiled=work.has_compiled)
         else:
-            work.model_called(recorder, span, model, call, learns=learns)
-        if is_shell:
-            yield  # The calls that it makes are the ones to measure.
-            return
-        measured = _pass_of(call, model, span)
-        if not is_evaluation:
-            has_flops = _is_negligible(model) if measured is None else not isinstance(measured.cost, str)
-            work.model_measured(recorder, model, call, has_tokens=measured is not None, has_flops=has_flops)
-            if not has_flops and (obstacle := _obstacle(call, model)):
-                work.rule_out(obstacle)
-        with unobserved():
-            output = yield
+            output = yield from _in_training(recorder, seen, call)
         if measured is not None:
             account(recorder, span, measured, output)
+
+
+def _begins_training(recorder: Recorder, module: Any) -> bool:
+    """Return whether this call, on a thread that has not trained so far, has made it the training thread."""
+    learns = recorder.handover.is_vacant() and torch.is_grad_enabled() and learner.will_train(module)
+    return learns and recorder.handover.take()
+
+
+def _in_training(recorder: Recorder, seen: ModelCall, call: Call) -> Generator[None, Any, Any]:
+    """Run a call whose work is part of the step's, and return its output."""
+    measured = seen.measured
+    needs_no_count = seen.is_shell or (measured is None and _is_negligible(seen.model))
+    if not needs_no_count and (obstacle := _obstacle(call, seen.model)):
+        work.rule_out(obstacle)
+    work.call_begins(recorder, seen, call)
+    try:
+        with seen, nullcontext() if seen.is_shell else unobserved():
+            seen.layer_runs(call.instance, call.args[1:])
+            return (yield)
+    finally:
+        seen.check_structure(may_be_compiled=work.has_compiled)
+        work.call_ended(recorder, seen, has_flops=needs_no_count or (measured is not None and measured.has_flops))
 
 
 def _meet(module: Any, model: Model) -> None:
@@ -180,7 +203,7 @@ def _note_uncounted(recorder: Recorder, outer: Span | None, module: Any) -> None
     # Other threads may do the work of a span that is open: DataParallel's replicas, continuous batching.
     if outer is None and any(not s.ended and s.phase in (names.GENERATE, *_OBSERVED) for s in step.spans[-100:]):
         return
-    if next(module.parameters(), None) is not None and not _is_negligible(model := model_of(module)):
+    if next(all_weights(module), None) is not None and not _is_negligible(model := model_of(module)):
         reason = unknown(model, f"it ran in {outer.phase}" if outer else "it ran on another thread")
         if outer is None:
             step.root.set_attribute(names.FLOPS_UNKNOWN, reason)
@@ -215,20 +238,19 @@ def _pass_of(call: Call, model: Model, span: Span) -> Pass | None:
 
 
 def _is_replicated(call: Call) -> bool:
-    return isinstance(call.instance, torch.nn.DataParallel) and len(call.instance.device_ids) > 1
+    return is_a(call.instance, torch.nn.DataParallel) and len(call.instance.device_ids) > 1
 
 
 def _obstacle(call: Call, model: Model) -> str | None:
     """Why the shapes of a step's operators would not give this model's FLOPs on one device."""
     if torch._C._are_functorch_transforms_active():
         return _TRANSFORMED
-    if "_orig_mod" in call.instance._modules or call.instance._compiled_call_impl is not None:
+    if "_orig_mod" in children(call.instance) or fields(call.instance).get("_compiled_call_impl") is not None:
         return COMPILED
     if _is_replicated(call) or model.is_spread:
         return SPREAD
-    if model.tensor_ranks > 1 or parallelism.batch_ranks > 1 or parallelism.splits_sequences:
-        return "its operators are split across ranks"
-    return "it drops layers at random" if model.drops_layers and call.instance.training else None
+    is_split = model.tensor_ranks > 1 or parallelism.batch_ranks > 1 or parallelism.splits_sequences
+    return "its operators are split across ranks" if is_split else None
 
 
 def _span_for(is_visiting: bool, outer: Span | None, module: Any, model: Model, learns: bool) -> Any:
@@ -249,14 +271,8 @@ def _span_for(is_visiting: bool, outer: Span | None, module: Any, model: Model, 
 
 def _scoring_span(module: Any, model: Model) -> Span:
     """Its tokens are not trained on."""
-    is_reference = model.is_reference or not (module.training and model.trainable)
+    is_reference = model.is_reference or not (is_training(module) and model.trainable)
     return Span(names.LOGPROBS, "reference" if is_reference else None)
-
-
-def _values_of(output: Any) -> Iterable[Any]:
-    if isinstance(output, Mapping):
-        return output.values()
-    return output if isinstance(output, tuple | list) else (output,)
 
 
 def account(recorder: Recorder, span: Span, measured: Pass, output: Any) -> None:
@@ -283,6 +299,6 @@ def account(recorder: Recorder, span: Span, measured: Pass, output: Any) -> None
             booked.measure(measured.backward)
 
     span.measure(forward)
-    for value in _values_of(output):
-        if isinstance(value, torch.Tensor) and value.grad_fn is not None:
+    for value in contents(output) or [output]:
+        if is_a(value, torch.Tensor) and value.grad_fn is not None:
             value.grad_fn.register_prehook(reached)

@@ -4,13 +4,9 @@ What tells it apart is that it comes before the first update, reads no DataLoade
 time: fewer than are then learned from.
 """
 
-from collections.abc import Mapping
-from typing import Any
-
-import torch
-
 from otel_train import names
 from otel_train.integrations.patching import Around, Call
+from otel_train.integrations.torch_calls import batch_of
 from otel_train.integrations.torch_state import learner, unobserved
 from otel_train.tracing.recorder import Recorder
 from otel_train.tracing.span import Span
@@ -45,6 +41,7 @@ class Rollouts:
             recorder.extend(latest)
         else:
             with Span(names.GENERATE, names.ROLLOUT) as self._latest, unobserved():
+                self._latest.measure({names.FLOPS_UNKNOWN: "the calls of a rollout are not counted"}.copy)
                 yield
             if self._first is not None:
                 self._first.append(self._latest)
@@ -61,10 +58,8 @@ class Rollouts:
 
 
 def _rows(call: Call) -> int:
-    given: list[Any] = [*call.args[1:], *call.kwargs.values()]
-    given += [item for value in given if isinstance(value, Mapping) for item in value.values()]
-    batch = next((value for value in given if torch.is_tensor(value) and not value.is_nested), None)
-    return int(batch.shape[0]) if batch is not None and batch.ndim > 1 else 1
+    batch = batch_of(call)
+    return int(batch.shape[0]) if batch is not None and not batch.is_nested and batch.ndim > 1 else 1
 
 
 rollouts = Rollouts()

@@ -7,9 +7,19 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import ref
 
+from otel_train.counting.layers import all_weights, is_training
+
 
 class _Thread(threading.local):
     is_unobserved = False
+    model_call: Any = None  # The ModelCall that is under way, which is told of each layer.
+    counter: Any = None  # The OperatorCounter that is in force.
+
+    def interrupted(self) -> None:
+        """A signal's handler has raised inside a hook, which may thus have left these half set."""
+        self.is_unobserved, self.model_call = False, None
+        if self.counter is not None:
+            self.counter.call_ended()
 
 
 thread = _Thread()
@@ -36,14 +46,14 @@ class Learner:
     optimized: frozenset[int] = frozenset()  # The ids of the newest optimizer's weights.
 
     def will_train(self, model: Any) -> bool:
-        return any(id(weight) in self.optimized for weight in model.parameters())
+        return any(id(weight) in self.optimized for weight in all_weights(model))
 
     @property
     def model(self) -> Any:
         return None if self._model is None else self._model()
 
     def ran(self, model: Any) -> None:
-        self._model, self.was_in_training_mode = ref(model), model.training
+        self._model, self.was_in_training_mode = ref(model), is_training(model)
         self.has_fetched = False
 
     def forget(self) -> None:

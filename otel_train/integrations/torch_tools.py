@@ -1,19 +1,20 @@
 """torch's own tools: the compiler, and the user's profiler."""
 
-import re
-
-from otel_train import names
+from otel_train import names, privacy
+from otel_train.integrations import torch_guards
 from otel_train.integrations.patching import Around, Call, Hook
-from otel_train.integrations.torch_work import COMPILED, work
+from otel_train.integrations.torch_counter import COMPILED
+from otel_train.integrations.torch_work import work
 from otel_train.tracing.recorder import Recorder
 from otel_train.tracing.span import Span
 
 
 def compile_frame(recorder: Recorder, call: Call) -> Around:
+    work.has_compiled = True
     if recorder.in_training():
         work.rule_out(COMPILED)
-        recorder.profiles.end_operators(keep=False)
-        with Span(names.COMPILE, call.get(0, "code").co_name):
+        function, _, _ = privacy.public_place(call.get(0, "code"), 0)
+        with Span(names.COMPILE, function):
             yield
 
 
@@ -21,9 +22,7 @@ def recompile_reasons(recorder: Recorder, call: Call) -> Around:
     reasons = yield
     span = recorder.enclosing()
     if reasons and span is not None and span.phase == names.COMPILE:
-        # A guard on a string quotes it, and a comment quotes the source.
-        guard = re.sub(r"^\d+/\d+: |\s+#.*", "", reasons[0].splitlines()[0])
-        span.set_attribute(names.RECOMPILE_REASON, re.sub(r"(==|!=| in) .*['\"].*", r"\1 <text>", guard)[:300])
+        span.set_attribute(names.RECOMPILE_REASON, torch_guards.in_safe_words(reasons[0], call.get(1, "frame").f_code))
 
 
 def profiler_starts(recorder: Recorder, call: Call) -> Around:
@@ -43,4 +42,8 @@ HOOKS = [
     Hook("torch", "profiler.profile.stop", profiler_stops),
     Hook("torch", "autograd.profiler.profile.__enter__", profiler_starts),
     Hook("torch", "autograd.profiler.profile.__exit__", profiler_stops),
+    Hook("torch", "autograd.profiler.emit_nvtx.__enter__", profiler_starts),
+    Hook("torch", "autograd.profiler.emit_nvtx.__exit__", profiler_stops),
+    Hook("torch", "autograd.profiler.emit_itt.__enter__", profiler_starts),
+    Hook("torch", "autograd.profiler.emit_itt.__exit__", profiler_stops),
 ]

@@ -1,62 +1,50 @@
 """What all the models of a step did together: their parameters, their samples and, if need be, their operators."""
 
-from bisect import bisect_right
+import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import torch
-
 from otel_train import names
 from otel_train.clock import clock
-from otel_train.counting import operators
-from otel_train.counting.models import Model
+from otel_train.counting import graph
+from otel_train.counting.models import NEGLIGIBLE, Model
 from otel_train.counting.structure import UncountableError
-from otel_train.devices.profiler import Operator
 from otel_train.integrations.patching import Call
-from otel_train.phases import STEP_PHASES, TRAINING_PASSES
+from otel_train.integrations.torch_batches import Counts, MicroBatch
+from otel_train.integrations.torch_calls import ModelCall, batch_of
+from otel_train.integrations.torch_counter import TOO_COSTLY, OperatorCounter
+from otel_train.integrations.torch_state import thread
 from otel_train.record.spans import Attributes
 from otel_train.tracing.recorder import Recorder
 from otel_train.tracing.span import Span
 from otel_train.tracing.trace import Trace
 
-_MAX_CAPTURES = 8  # In a training.
-_MAX_SHAPES = 1000  # That are remembered as seen.
-_MAX_LAYER_CALLS = 100_000  # In a step that is captured. The profiler holds each operator in memory.
-_SPACING = 4  # Steps between two captures, for each that there has been.
-_BACKWARD = "backward"
-COMPILED = "compiled code hides its operators"
+PARTIAL_BACKWARD = "a backward pass took only some gradients, or built a graph of its own"
 
-Count = list[int] | str  # The FLOPs of each of a step's pieces, or why there are none.
-
-
-def tensors_in(values: Any, depth: int = 3) -> Iterator[Any]:
-    if torch.is_tensor(values):
-        yield values
-    elif depth and isinstance(values, Mapping | list | tuple):
-        for value in values.values() if isinstance(values, Mapping) else values[:256]:
-            yield from tensors_in(value, depth - 1)
+_MAX_LOSSES = 8  # Kinds of loss whose graphs are looked over in a training.
 
 
 class StepWork:
-    """One step's calls of models and of backward, which are its pieces."""
+    """One step's calls of models and of backward."""
 
     def __init__(self, trace: Trace, updates: int) -> None:
         self.trace = trace
         self.updates = updates  # Of the process, as the step began.
-        self.pieces: list[tuple[int, Span]] = []  # Each with its start.
-        self.shapes: list[object] = []  # Of each piece. They are kept only in a training that needs a count.
+        self.batches: list[MicroBatch] = []
+        self.inside_calls: graph.NodeRanges[MicroBatch] = graph.NodeRanges()
+        self.counter: OperatorCounter | None = None
+        self.obstacle: str | None = None
         self.models: dict[Model, bool] = {}  # Whether each has learned.
-        self.layer_calls = 0
         self.samples: int | None = 0
         self.has_batch = False  # Whether the samples of the next backward pass have been counted.
         self.needs_count = False
-        self.differentiates_twice = False
+        self.needs_check = False  # Whether a count by structure was withheld only for want of a check.
 
-    def outline(self) -> tuple[object, ...]:
-        """Steps with the same outline do the same work. A signal's exception can leave a shape without its piece."""
-        return len(self.pieces), *self.shapes
+    @property
+    def open_batch(self) -> MicroBatch | None:
+        return self.batches[-1] if self.batches and self.batches[-1].backward is None else None
 
     def attributes(self) -> Attributes:
         """A model that is part of another counts once."""
@@ -72,142 +60,205 @@ class StepWork:
         }
         return {key: value for key, value in sums.items() if value}
 
+    def flops_by_span(self, counts: Counts) -> dict[int, int] | str:
+        """Return the FLOPs by operators of each span by its id, or why there are none."""
+        if self.obstacle is not None:
+            return self.obstacle
+        flops: Counter[int] = Counter()
+        for batch in self.batches:
+            if isinstance(found := counts.flops_of(batch), str):
+                return found
+            for span, amount in zip(batch.spans(), found, strict=True):
+                flops[span.span_id] += amount
+        return flops if any(flops.values()) else "it ran no matrix product or convolution"
+
 
 class Work:
-    """Follows one training. Where the models' structure gives no FLOPs, it has the operators of a step counted."""
+    """Follows one training. Where the models' structure gives no FLOPs, it has operators counted."""
 
     def __init__(self) -> None:
+        self.has_compiled = False  # Whether the process has, which outlasts a training.
         self.forget()
 
     def forget(self) -> None:
         self._step: StepWork | None = None
         self._steps = 0
-        self._needs_count = False
+        self._needs_count = self._needs_check = False
+        self._checks_agree = True
         self._obstacle: str | None = None
-        self._counts: dict[tuple[object, ...], Count] = {}
-        self._seen: dict[object, int] = {}  # The first shape of each step that had no count, with its pieces.
-        self._expected = 0  # Pieces, in the step that is being captured.
-        self._captures = 0
-        self._next_capture = 2
+        self._counts = Counts()
+        self._losses: dict[int, str | None] = {}  # What each kind of loss does that a count by structure would miss.
 
     def rule_out(self, reason: str) -> None:
         """This training's operators would give a wrong count."""
-        self._obstacle = reason
+        self._obstacle = self._obstacle or reason
+        if self._step is not None:
+            self._step.obstacle = self._obstacle
+        if thread.counter is not None:
+            thread.counter.give_up(reason)
 
-    def model_called(self, recorder: Recorder, span: Span, model: Model, call: Call, *, learns: bool) -> None:
-        if (step := self._step_of(recorder, span)) is None:
+    def call_begins(self, recorder: Recorder, seen: ModelCall, call: Call) -> None:
+        if (step := self._step_of(recorder, seen.span)) is None:
             return
-        if self._needs_count:
-            inputs = [*call.args[1:], *call.kwargs.values()]
-            sizes = [None if tensor.is_nested else tuple(tensor.shape) for tensor in tensors_in(inputs)]
-            switches = [value for value in inputs if type(value) is bool]
-            step.shapes.append((id(model), learns and model.trained(), call.instance.training, *sizes, *switches))
-            if None in sizes:
-                self.rule_out("the input is a nested tensor")
-            if len(step.shapes) == 1:
-                self._consider_capture(recorder, step)
-        step.pieces.append((clock.nanoseconds(), span))
-        step.layer_calls += len(model.module_ids)
-        if span.phase == names.FORWARD and not model.is_shell:
-            step.models[model] = learns or step.models.get(model, False)
+        if self._needs_count and self._obstacle is None:
+            seen.describe_inputs(call)
+        batch = self._batch_of(step, seen)
+        if batch.is_counted and step.counter is not None:
+            seen.counted_flops, seen.cost_before = -step.counter.flops, step.counter.nanoseconds
+            seen.counter = step.counter if thread.counter is None else None
+        if seen.span.phase == names.FORWARD and not seen.model.is_shell:
+            step.models[seen.model] = seen.learns or step.models.get(seen.model, False)
+            self._count_samples(recorder, step, seen, call)
 
-    def model_measured(
-        self, recorder: Recorder, model: Model, call: Call, *, has_tokens: bool, has_flops: bool
-    ) -> None:
-        """Call it after `model_called`, unless the model is measured through the calls that it makes."""
-        if (step := self._step) is None or step.trace.closed:
+    def call_ended(self, recorder: Recorder, seen: ModelCall, *, has_flops: bool) -> None:
+        step = self._step
+        if step is None or step.trace is not seen.span.trace or (batch := step.open_batch) is None:
             return
         step.needs_count |= not has_flops
-        if not step.models.get(model) or step.samples is None or model.is_lookup:
+        step.needs_check |= not has_flops and seen.awaits_check
+        if not seen.is_shell:
+            step.inside_calls.add(seen.first_node, seen.first_node + seen.nodes, batch)
+        if seen.counter is None:
+            seen.counted_flops = 0  # A wrapper around it has them.
             return
-        if has_tokens:
-            step.samples = None
-        elif not step.has_batch and recorder.steps.updates == step.updates:
-            batch: Any = next(tensors_in([call.args[1:], call.kwargs], depth=4), None)
-            is_clear = batch is not None and batch.ndim > 1 and not batch.is_nested
-            is_clear = is_clear and (model.is_batch_first or batch.ndim > 3)
-            step.samples, step.has_batch = step.samples + len(batch) if is_clear else None, True
+        seen.counted_flops += seen.counter.flops
+        recorder.run.charge(seen.counter.nanoseconds - seen.cost_before)
+        if seen.counter.obstacle is not None:
+            self.rule_out(seen.counter.obstacle)
 
-    def backward_began(self, span: Span, *, builds_graph: bool = False) -> None:
-        if (step := self._step) is not None and step.trace is span.trace:
-            step.pieces.append((clock.nanoseconds(), span))
-            step.shapes += [_BACKWARD] * self._needs_count
-            step.has_batch = False
-            step.differentiates_twice |= builds_graph
+    def backward_begins(self, span: Span, outputs: Sequence[Any], root: Any, *, is_whole: bool) -> None:
+        """`outputs` are the tensors that the pass starts from, and `root` is the first one's node."""
+        if (step := self._step) is None or step.trace is not span.trace:
+            return
+        batch = self._batch_of(step, None)
+        batch.backward, step.has_batch = span, False
+        batch.loss_node = 0 if root is None else root._sequence_nr() - batch.first_node
+        if not is_whole:
+            self.rule_out(PARTIAL_BACKWARD)
+        elif batch.is_counted:
+            self._count_graph(step, batch, outputs)
+        if is_whole and (missed := self._missed_by_structure(step, batch, outputs)):
+            span.measure({names.FLOPS_UNKNOWN: missed}.copy)
+            step.needs_count = True
 
-    def update_begins(self, recorder: Recorder) -> None:
-        """Ending the capture here leaves the next step undisturbed."""
-        if self._step is not None and 0 < self._expected <= len(self._step.pieces):
-            recorder.profiles.end_operators()
+    def recomputed(self, outputs: Sequence[Any]) -> None:
+        """Re-entrant checkpointing has made a part of the graph, and is about to run backward through it."""
+        if (step := self._step) is not None and step.batches and step.batches[-1].is_counted:
+            self._count_graph(step, step.batches[-1], outputs, is_recomputed=True)
 
-    def evaluation_begins(self, recorder: Recorder) -> None:
-        recorder.profiles.end_operators()
+    def backward_ended(self) -> None:
+        """The pass has run to its end, and so has its micro-batch."""
+        if (step := self._step) is not None and not step.trace.closed and step.batches and step.open_batch is None:
+            self._end(step, step.batches[-1])
 
     def _step_of(self, recorder: Recorder, span: Span) -> StepWork | None:
         trace = span.trace
         if trace is None or trace.step is None or not recorder.on_training_thread():
             return None
-        if self._step is None or self._step.trace is not trace:
-            if self._step is not None and self._step.needs_count and not trace.is_visit:
-                self._note_need(self._step)
+        if (last := self._step) is None or last.trace is not trace:
+            if last is not None and (batch := last.open_batch) is not None:
+                self._end(last, batch)
+            if last is not None and not trace.is_visit:
+                self._needs_count |= last.needs_count
+                self._needs_check = last.needs_check and self._checks_agree
             self._step, self._steps = StepWork(trace, recorder.steps.updates), self._steps + 1
+            self._step.obstacle = self._obstacle
             trace.root.measure(self._step.attributes)
             if self._needs_count:
-                recorder.recount(trace, partial(_flops_by_span, self._step, self._counts, self._obstacle))
+                recorder.recount(trace, partial(self._step.flops_by_span, self._counts))
         return self._step
 
-    def _note_need(self, step: StepWork) -> None:
-        self._needs_count = True
-        if step.layer_calls > _MAX_LAYER_CALLS:
-            self.rule_out("a step has too many operators to count")
-        if not step.shapes:
-            self._expected = len(step.pieces)
-        elif step.outline() not in self._counts and len(self._seen) < _MAX_SHAPES:
-            self._seen[step.shapes[0]] = len(step.pieces)
+    def _batch_of(self, step: StepWork, seen: ModelCall | None) -> MicroBatch:
+        """Return the open micro-batch, with this call added. If there is none, begin one and decide on counting it."""
+        is_new = (batch := step.open_batch) is None
+        if batch is None:
+            batch = MicroBatch(step.batches[-1] if step.batches else None, graph.next_node_number())
+            step.batches.append(batch)
+        batch.calls += [seen] if seen is not None else []
+        if is_new and self._needs_count and self._obstacle is None and not step.trace.device.capturing():
+            step.counter = step.counter or OperatorCounter()
+            has_room = not step.counter.is_over_budget
+            batch.is_counted = has_room and self._counts.is_due(
+                batch, self._steps, whatever_its_shapes=self._needs_check
+            )
+        return batch
 
-    def _consider_capture(self, recorder: Recorder, step: StepWork) -> None:
-        """After the first, only a shape that comes again is worth a step."""
-        if self._obstacle or self._captures >= _MAX_CAPTURES or self._steps < self._next_capture:
+    def _count_samples(self, recorder: Recorder, step: StepWork, seen: ModelCall, call: Call) -> None:
+        if not step.models[seen.model] or step.samples is None or seen.model.is_lookup or seen.is_shell:
             return
-        if self._captures and step.shapes[0] not in self._seen:
-            return
-        self._expected = self._seen.pop(step.shapes[0], self._expected)
-        recorder.profiles.capture_operators(step.trace, partial(self._take, step))
+        if seen.measured is not None:
+            step.samples = None
+        elif not step.has_batch and recorder.steps.updates == step.updates:
+            batch = batch_of(call)
+            is_clear = batch is not None and batch.ndim > 1 and not batch.is_nested
+            is_clear = is_clear and (seen.model.is_batch_first or batch.ndim > 3)
+            step.samples, step.has_batch = step.samples + batch.shape[0] if is_clear else None, True
 
-    def _take(self, step: StepWork, found: list[Operator]) -> None:
-        self._captures, self._next_capture = self._captures + 1, self._steps + _SPACING * (self._captures + 1)
+    def _count_graph(
+        self, step: StepWork, batch: MicroBatch, outputs: Sequence[Any], *, is_recomputed: bool = False
+    ) -> None:
+        """Count the backward pass, and any work forward that the counter has not seen, such as a loss's."""
+        assert step.counter is not None
+        if self._obstacle is not None:
+            return
+        began, nodes, reached = clock.nanoseconds(), graph.nodes_behind(outputs), set()
         try:
-            self._counts[step.outline()] = _by_piece(step, operators.count(found))
+            if len(nodes) > graph.MAX_NODES or (is_recomputed and step.counter.is_over_budget):
+                raise UncountableError(TOO_COSTLY)
+            for node in nodes:
+                noted = None if is_recomputed else step.counter.noted.get(node._sequence_nr())
+                if noted is not None:
+                    reached.add(noted)
+                    continue
+                made_in = None if is_recomputed else step.inside_calls.get(node._sequence_nr())
+                if made_in is None and not is_recomputed and graph.is_checkpoint(node):
+                    raise UncountableError("work was checkpointed outside the model's call")
+                flops = graph.flops_of(node)
+                batch.backward_flops += flops.backward
+                # What an earlier micro-batch has run forward is part of that one's count.
+                if batch.calls and not is_recomputed and made_in in (None, batch):
+                    batch.calls[-1].counted_flops += flops.forward
         except UncountableError as error:
-            self._counts[step.outline()] = self._obstacle = str(error)
+            self.rule_out(str(error))
+        batch.backward_flops += sum(noted.backward_flops for noted in reached)
+        step.counter.add_cost(clock.nanoseconds() - began)
+
+    def _missed_by_structure(self, step: StepWork, batch: MicroBatch, outputs: Sequence[Any]) -> str | None:
+        """Return what the graph shows to have run outside the models' calls, such as a head that is only a function."""
+        measured = [call.measured for call in batch.calls if call.measured is not None and call.learns]
+        if not measured or any(one.has_fused_head or not one.has_flops for one in measured):
+            return None
+        kind = batch.loss_node - sum(call.nodes for call in batch.calls if not call.is_shell)
+        if kind not in self._losses and len(self._losses) < _MAX_LOSSES:
+            outside = [n for n in graph.nodes_behind(outputs) if step.inside_calls.get(n._sequence_nr()) is None]
+            has_heads = all(one.model.has_head for one in measured)
+            self._losses[kind] = _work_among(outside, NEGLIGIBLE / 2 * batch.flops_by_structure(), has_heads=has_heads)
+        return self._losses.get(kind, next(filter(None, self._losses.values()), None))
+
+    def _end(self, step: StepWork, batch: MicroBatch) -> None:
+        if not self._needs_count or step.obstacle is not None:
+            return
+        batch.is_counted &= all(call.has_returned for call in batch.calls)
+        self._counts.ended(batch, self._steps)
+        if batch.is_counted and (unchecked := [call for call in batch.calls if call.awaits_check]):
+            if math.isclose(sum(batch.counted_flops()), batch.flops_by_structure(), rel_tol=NEGLIGIBLE / 2):
+                for call in unchecked:
+                    call.structure_confirmed()
+                step.needs_check = False
+            else:
+                self._checks_agree = self._needs_check = False
 
 
-def _by_piece(step: StepWork, counted: list[operators.Counted]) -> list[int]:
-    """An operator belongs to the latest piece, as a loss does to its forward pass, unless another phase is open."""
-    starts, flops = [start for start, _ in step.pieces], [0] * len(step.pieces)
-    own = {span for _, span in step.pieces}
-    others = [span for span in step.trace.spans if span.phase in STEP_PHASES and span not in own]
-    others = [span for span in others if span.phase != names.WAIT and span.phase not in TRAINING_PASSES]
-    for time, amount, builds_graph in counted:
-        index = max(bisect_right(starts, time) - 1, 0)
-        span = step.pieces[index][1]
-        in_backward = span.phase == names.BACKWARD and time < (span.ended or time + 1)
-        is_recomputed = in_backward and builds_graph and not step.differentiates_twice
-        if not is_recomputed and not any(other.started <= time < other.ended for other in others):
-            flops[index] += amount
-    return flops
-
-
-def _flops_by_span(
-    step: StepWork, counts: dict[tuple[object, ...], Count], obstacle: str | None
-) -> dict[int, int] | str:
-    count = obstacle or counts.get(step.outline(), "no step with these input shapes had its operators counted")
-    if isinstance(count, str):
-        return count
-    flops: Counter[int] = Counter()
-    for (_, span), amount in zip(step.pieces, count, strict=True):
-        flops[span.span_id] += amount
-    return flops if any(count) else "it ran no matrix product or convolution"
+def _work_among(nodes: list[Any], negligible_flops: float, *, has_heads: bool) -> str | None:
+    """After a model that has its own head, a kernel that takes no weights is a loss, and does no countable work."""
+    flops = 0
+    try:
+        for node in nodes:
+            if not (has_heads and graph.is_opaque(node) and not graph.takes_a_matrix(node)):
+                flops += sum(graph.flops_of(node))
+    except UncountableError as error:
+        return f"Work outside the model's call could not be counted: {error}"
+    return "Matrices are multiplied outside the model's call" if flops > negligible_flops else None
 
 
 work = Work()

@@ -1,5 +1,7 @@
 """Transformers: the Trainer, with every subclass of it, and `generate`."""
 
+import gc
+import sys
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -8,13 +10,14 @@ import torch
 
 from otel_train import names
 from otel_train.counting import measures, tokens
-from otel_train.counting.models import mark_parts, model_of, note_layers
+from otel_train.counting.models import model_of, note_transformers_model
 from otel_train.integrations import about, callbacks, patching, trl
 from otel_train.integrations.patching import Around, Call, Hook, detail, once, phase
 from otel_train.integrations.saving import load_checkpoint
 from otel_train.integrations.torch_loop import training
 from otel_train.integrations.torch_state import parallelism, thread, unobserved
 from otel_train.integrations.trainer_log import trainer_log
+from otel_train.passive import LIBRARIES, contents, entries, fields, library_attribute, owner_of, package_of
 from otel_train.record.spans import Attributes
 from otel_train.tracing.recorder import Recorder
 
@@ -30,9 +33,33 @@ _ONE_PASS_A_TOKEN = {
 def _meet(recorder: Recorder, trainer: Any) -> AbstractContextManager[None]:
     """Only now is the trainer's own class known. Inside the context, batches are shared as it shares them."""
     patching.patch_overrides(type(trainer), [*_METHODS, *trl.methods_of(trainer)])
-    recorder.use_device(trainer.args.device)
-    tensor, context, sequence = (getattr(trainer, f"get_{kind}_size", lambda: 1)() for kind in ("tp", "cp", "sp"))
+    if (device := library_attribute(trainer.args, "device")) is not None:
+        recorder.use_device(device)
+    patching.patch_overrides(
+        type(trainer), [(name, hook) for name, hook in _SIZES.items() if _overrides(trainer, name)]
+    )
+    tensor, context, sequence = (library_attribute(trainer, name, lambda: 1)() for name in _SIZES)
     return parallelism.of_trainer(tensor, splits_sequences=context > 1 or sequence > 1)
+
+
+def _overrides(trainer: Any, method: str) -> bool:
+    """Return whether the method is the user's own. We may not call it then, and wait for the trainer to."""
+    return package_of(owner_of(type(trainer), method)) not in ("", *LIBRARIES)
+
+
+def tensor_ranks(recorder: Recorder, call: Call) -> Around:
+    size = yield
+    if recorder.steps.trainers:
+        parallelism.batch_ranks = size
+
+
+def sequence_ranks(recorder: Recorder, call: Call) -> Around:
+    size = yield
+    if recorder.steps.trainers:
+        parallelism.splits_sequences |= size > 1
+
+
+_SIZES = {"get_tp_size": tensor_ranks, "get_cp_size": sequence_ranks, "get_sp_size": sequence_ranks}
 
 
 def train(recorder: Recorder, call: Call) -> Around:
@@ -99,17 +126,24 @@ _METHODS = [
 
 
 def model_made(recorder: Recorder, call: Call) -> Around:
-    """A fused loss calls the backbone alone, and multiplies by the head's weight itself."""
+    """The model has been built, copied or unpickled."""
     yield
-    note_layers(call.instance)
-    if call.instance.can_generate():
-        mark_parts(call.instance)
+    note_transformers_model(call.instance)
+
+
+def install() -> None:
+    """Find the models that were made before tracing was switched on."""
+    if (base := fields(sys.modules.get("transformers.modeling_utils")).get("PreTrainedModel")) is not None:
+        for found in gc.get_objects():
+            if base in type(found).__mro__ and "_modules" in fields(found):
+                note_transformers_model(found)
 
 
 def generate(recorder: Recorder, call: Call) -> Around:
     if thread.is_unobserved:
         return  # An assistant model, or a model that generates inside its own forward.
-    recorder.use_device(call.instance.device, if_unknown=True)
+    if (weight := model_of(call.instance).weight) is not None:
+        recorder.use_device(weight.device, if_unknown=True)
     with once(recorder, names.GENERATE, "transformers") as span, unobserved():
         if _option(call, "use_cache") is False:
             span.set_attribute(names.SETTING, names.NO_CACHE)
@@ -121,7 +155,7 @@ def generate(recorder: Recorder, call: Call) -> Around:
 def _option(call: Call, name: str) -> Any:
     """As `generate` finds it: among its keywords, or else in the config that it is given, or else in the model's."""
     configs = call.get(2, "generation_config"), call.instance.generation_config
-    sources = [call.kwargs, *(vars(config) for config in configs if config)]
+    sources = [call.kwargs, *(fields(config) for config in configs if config is not None)]
     return next((source[name] for source in sources if source.get(name) is not None), None)
 
 
@@ -129,11 +163,11 @@ def _measure_generation(call: Call, output: Any, read: measures.Read) -> measure
     module, given, option = call.instance, call.kwargs, partial(_option, call)
     ids = next((v for v in (call.get(1, "inputs"), given.get("input_ids")) if torch.is_tensor(v)), None)
     prompt = given.get("inputs_embeds") if ids is None else ids
-    sequences = getattr(output, "sequences", output)
+    sequences = entries(output).get("sequences", output)
     if prompt is None or (ids is not None and ids.is_floating_point()) or not torch.is_tensor(sequences):
         return None
     model = model_of(module)
-    cost = measures.cost_for(model, given)
+    cost = model.doubt or measures.cost_for(model, given)
     for name, plain in _ONE_PASS_A_TOKEN.items():
         if option(name) not in (None, plain):
             cost = f"generation with this {name} is not one pass for each token"
@@ -143,7 +177,7 @@ def _measure_generation(call: Call, output: Any, read: measures.Read) -> measure
         skipped = 1  # Or with the decoder's start token.
     late_tokens = read(sequences[:, skipped:])
     mask = given.get("attention_mask")
-    pad = option("pad_token_id") if option("stop_strings") or call.get(4, "stopping_criteria") else None
+    pad = option("pad_token_id") if option("stop_strings") or contents(call.get(4, "stopping_criteria")) else None
     late_mask = read(mask) if mask is not None else None
     ends = option("eos_token_id")
     late_ends = read(ends) if torch.is_tensor(ends) else None
@@ -175,7 +209,8 @@ def generate_batch(recorder: Recorder, call: Call) -> Around:
         pairs = [(result.prompt_ids, result.generated_tokens) for result in results.values()]
         ends = _as_list(config.eos_token_id)
         truncated = sum(completion[-1] not in ends for _, completion in pairs if completion)
-        span.measure(measures.of_token_lists(model.cost(), pairs, {names.DTYPE: model.dtype()}, truncated=truncated))
+        cost = model.doubt or model.cost()
+        span.measure(measures.of_token_lists(cost, pairs, {names.DTYPE: model.dtype()}, truncated=truncated))
 
 
 HOOKS = [
@@ -183,6 +218,7 @@ HOOKS = [
     Hook("transformers.trainer", "Trainer.evaluate", evaluate),
     Hook("transformers.trainer_callback", "CallbackHandler.on_step_end", step_counted),
     Hook("transformers.modeling_utils", "PreTrainedModel.post_init", model_made),
+    Hook("transformers.modeling_utils", "PreTrainedModel.__setstate__", model_made),
     Hook("transformers.generation.utils", "GenerationMixin.generate", generate),
     Hook(
         "transformers.generation.continuous_batching.continuous_api",

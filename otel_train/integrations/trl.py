@@ -18,7 +18,7 @@ from otel_train.integrations.imports import when_imported
 from otel_train.integrations.patching import Around, Call, Hook, HookFunction, once, phase, swapped
 from otel_train.integrations.torch_modules import account
 from otel_train.integrations.torch_state import unobserved
-from otel_train.passive import is_async
+from otel_train.passive import contents, entries, is_async
 from otel_train.phases import phase_named
 from otel_train.record.spans import Attributes
 from otel_train.supported import release
@@ -35,6 +35,7 @@ _OWN_LABELS = (
     *("sync_weights", "_move_model_to_vllm", "compute_loss", "_prepare_inputs", "_calculate_rewards"),
     *("_get_per_token_logps", "_get_per_token_logps_and_entropies", "_get_last_hidden_state"),
 )
+_METRICS = {names.REWARD_TOTAL: "reward", names.EQUAL_REWARDS: "frac_reward_zero_std"}
 _TOOL_TABLES = ("_sync_tool_dicts", "_async_tool_dicts", "_sync_tool_dict", "_async_tool_dict", "_tool_dict")
 
 
@@ -79,18 +80,19 @@ def prepare_inputs(recorder: Recorder, call: Call) -> Around:
     if _preparing.get() is None:
         _uses_a_server.set(getattr(call.instance, "vllm_mode", "server") == "server")
         with ExitStack() as rest:
-            token, before = _preparing.set(rest), len(_equal_shares(call.instance))
+            token, before = _preparing.set(rest), _logged(call.instance)
             try:
                 yield
             finally:
                 _preparing.reset(token)
-        if (shares := _equal_shares(call.instance)[before:]) and (step := recorder.steps.trace) is not None:
-            step.root.set_attribute(names.EQUAL_REWARDS, shares[-1])
+        for attribute, values in _logged(call.instance).items():
+            if len(values) > len(before[attribute]) and (step := recorder.steps.trace) is not None:
+                step.root.set_attribute(attribute, values[-1])
 
 
-def _equal_shares(trainer: Any) -> list[float]:
-    """For each rollout since the last log, the share of groups whose rewards were all equal."""
-    return list(trainer._metrics["train"].get("frac_reward_zero_std", ()))
+def _logged(trainer: Any) -> dict[str, list[float]]:
+    """Return the trainer's own figures for each rollout since its last log, by our attribute for them."""
+    return {attribute: list(trainer._metrics["train"].get(key, ())) for attribute, key in _METRICS.items()}
 
 
 def calculate_rewards(recorder: Recorder, call: Call) -> Around:
@@ -180,16 +182,24 @@ def logprobs(recorder: Recorder, call: Call) -> Around:
 def rollout(recorder: Recorder, call: Call) -> Around:
     trainer = call.instance
     if getattr(trainer, "rollout_func", None) is not None:
-        with swapped(trainer, "rollout_func", patching.wrap(trainer.rollout_func, _custom_rollout)):
+        function = trainer.rollout_func
+        with swapped(trainer, "rollout_func", patching.wrap(function, partial(_custom_rollout, trainer, function))):
             yield
 
 
-def _custom_rollout(recorder: Recorder, call: Call) -> Around:
-    with once(recorder, names.GENERATE, "rollout") as span:
-        output = yield
+def _custom_rollout(trainer: Any, function: Any, recorder: Recorder, call: Call) -> Around:
+    """The function is given the trainer, and finds itself there as it would untraced."""
+    with once(recorder, names.GENERATE, "rollout") as span, swapped(trainer, "rollout_func", function):
+        output = entries((yield))
         if not span.measures:  # Whatever generated was no engine that we see.
-            prompts, completions = (sum(map(len, output[key])) for key in ("prompt_ids", "completion_ids"))
-            span.set_attributes({names.INPUT_TOKENS: prompts, names.OUTPUT_TOKENS: completions})
+            for attribute, key in ((names.INPUT_TOKENS, "prompt_ids"), (names.OUTPUT_TOKENS, "completion_ids")):
+                span.set_attribute(attribute, _tokens_in(output.get(key)))
+
+
+def _tokens_in(sequences: Any) -> int | None:
+    """Return None where only the user's own classes could say."""
+    rows = contents(sequences)
+    return sum(map(len, rows)) if rows and {type(row) for row in rows} <= {list, tuple, torch.Tensor} else None
 
 
 def traced_tools(tools: dict[str, Any]) -> dict[str, Any]:

@@ -79,7 +79,7 @@ def score(recorder: Recorder, call: Call) -> Around:
     if recorder.current() is not None and output.reward_score is None and worker.reward_loop_worker_handles is not None:
         with Span(names.REWARD, worker.config.reward.custom_reward_function.get("name") or "compute_score") as span:
             yield
-            span.set_attributes(measures.rewards([output.reward_score]))
+            span.set_attributes(measures.rewards([output.reward_score], nan_is_none=False))
 
 
 def reward_function(recorder: Recorder, call: Call) -> Around:

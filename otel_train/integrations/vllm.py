@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import math
 import statistics
 import sys
 from collections import Counter
@@ -16,8 +15,8 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from otel_train import names
 from otel_train.counting import measures
 from otel_train.counting.flops import Cost
+from otel_train.counting.layers import named_weights, size_of
 from otel_train.counting.models import Model, model_of
-from otel_train.counting.structure import shape_of
 from otel_train.faults import contained
 from otel_train.integrations.patching import Around, Call, Hook, once, phase
 from otel_train.integrations.torch_state import thread, unobserved
@@ -169,8 +168,8 @@ def trl_generate(recorder: Recorder, call: Call) -> Around:
 
 def weight_bytes(module: Any, *, adapters: bool = False) -> int:
     """Of the adapters alone, or of the weights that they are merged into."""
-    weights = (weight for name, weight in module.named_parameters() if ("lora_" in name) == adapters)
-    return sum(math.prod(shape_of(weight)) * weight.element_size() for weight in weights)
+    weights = (weight for name, weight in named_weights(module) if ("lora_" in name) == adapters)
+    return sum(size_of(weight) * weight.element_size() for weight in weights)
 
 
 def sync_weights(recorder: Recorder, call: Call) -> Around:

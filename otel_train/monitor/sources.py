@@ -46,7 +46,9 @@ def source_of(file: str) -> Source:
     if is_script or file.startswith(TYPED_IN) or (file == "<string>" and "__file__" not in main):
         return Source(file)
     if file.startswith("<"):
-        return Source(file, file[len("<frozen ") : -1] if file.startswith("<frozen ") else "generated", is_standard=True)
+        return Source(
+            file, file[len("<frozen ") : -1] if file.startswith("<frozen ") else "generated", is_standard=True
+        )
     if file.startswith(_OURS):
         return Source(file, "otel_train")
     if match := _INSTALLED.match(file) or _GENERATED.match(file):

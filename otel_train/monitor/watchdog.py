@@ -2,11 +2,10 @@
 
 import contextlib
 import os
-import threading
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-from otel_train import names
+from otel_train import names, threads
 from otel_train.clock import clock
 from otel_train.export.local import LocalRecord
 from otel_train.faults import contained, say
@@ -161,7 +160,7 @@ class Watchdog:
             self._disk_answers += 1
             done.ring()
 
-        threading.Thread(target=call, name="otel-train-disk", daemon=True).start()
+        threads.start("disk", call)
         self._disk_calls += 1
         done.wait(self._disk_patience)
         return results[-1]

@@ -31,6 +31,7 @@ _part = functools.lru_cache(maxsize=4096)(Part)  # A large run has a million spa
 
 UNEXPLAINED = Part(names.UNEXPLAINED)
 WAITING = Part(names.WAIT)
+TRACING = Part(names.TRACING)
 
 _START = attrgetter("start")
 
@@ -83,7 +84,17 @@ def break_down(rank: SpanData, spans: Iterable[SpanData]) -> Breakdown:
             else:
                 seconds[part] = seconds.get(part, 0.0) + share
         seconds[outer] = seconds.get(outer, 0.0) + max(left, 0.0)
+    if names.STALL_SECONDS in rank.attributes:
+        _take_out_stalls(seconds, [(rank, own_part(rank)), *booked])
     return Breakdown(seconds, inside, booked)
+
+
+def _take_out_stalls(seconds: dict[Part, float], booked: list[tuple[SpanData, Part]]) -> None:
+    """Move the time for which we held a span up from its part to ours."""
+    for span, part in booked:
+        if (stalled := min(span.number(names.STALL_SECONDS) or 0.0, seconds.get(part, 0.0))) > 0:
+            seconds[part] -= stalled
+            seconds[TRACING] = seconds.get(TRACING, 0.0) + stalled
 
 
 def _booked_to(span: SpanData, own: Part, outer: Part, inside: defaultdict[tuple[Part, Part], float]) -> Part:

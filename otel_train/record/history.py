@@ -3,7 +3,7 @@
 import zlib
 from array import array
 from collections.abc import Iterator, Sequence
-from math import nan
+from math import inf, isfinite, nan
 from typing import IO, Annotated, Any
 
 import msgspec
@@ -50,7 +50,7 @@ def row_of(step: RankStep) -> Row:
         *(memory.host or nan, memory.workers or nan, nan if memory.device is None else memory.device),
         step.total.tokens or nan,
         generated.tokens / generated.sequences if generated.sequences else nan,
-        nan if step.reward is None else step.reward,
+        nan if step.reward is None else step.reward if isfinite(step.reward) else inf,  # NaN stands for no figure.
         1 if step.not_finite else nan,
     )
     return tuple(step.parts), array("d", (*figures, *step.parts.values()))

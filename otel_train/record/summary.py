@@ -1,6 +1,7 @@
 """One rank's one step, as numbers. The record, the metrics, the sampling and the report all take them from here."""
 
 import contextlib
+import math
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -156,7 +157,7 @@ class RankStep(Struct, gc=False):
     settings: dict[str, float] | None  # The seconds of the spans that ran under each slow setting.
     crowding: Crowding | None
     training: int  # Which of its process's trainings, counted from 1. It is 0 where the record does not say.
-    reward: float | None  # The sum of the reward functions' means.
+    reward: float | None  # The trainer's own, or else the sum of the reward functions' means. It may be NaN.
     equal_rewards: float | None  # The share of groups whose rewards are all equal.
     not_finite: str | None  # "loss" or "gradient norm".
     overlapped: dict[Part, float] | None  # Of a part's own seconds, those in which another ran beside it.
@@ -187,6 +188,8 @@ class RankStep(Struct, gc=False):
         for part in sorted(self.work, key=lambda part: -self.work[part].seconds)[:_MAX_WORKING_PARTS]:
             sums = {name: getattr(self.work[part], name) for name in _WORK_FIELDS}
             attributes[names.PHASE_WORK_PREFIX + part.name] = [f"{k}={value!r}" for k, value in sums.items() if value]
+        if self.reward is not None:
+            attributes[names.REWARD_TOTAL] = self.reward if math.isfinite(self.reward) else "NaN"
         if (generated := self.work_in(names.GENERATE)).calls:
             attributes[names.OUTPUT_TOKENS] = round(generated.tokens)
             attributes[names.INPUT_TOKENS] = round(generated.prompt_tokens)
@@ -235,7 +238,7 @@ def summarise(process: Process, rank: SpanData, breakdown: Breakdown) -> RankSte
         settings=detail.settings or None,
         crowding=_crowding(rank) if names.THREADS in attributes else None,
         training=int(number(names.TRAINING) or 0),
-        reward=detail.reward,
+        reward=_reward_in(rank, names.REWARD_TOTAL) if names.REWARD_TOTAL in attributes else detail.reward,
         equal_rewards=number(names.EQUAL_REWARDS),
         not_finite=attributes.get(names.NOT_FINITE),
         overlapped=detail.overlapped,
@@ -296,10 +299,26 @@ def _from_spans(breakdown: Breakdown) -> _Detail:
         passes.sort(key=lambda span: span.start)
         detail.passes = array("f", [_SIGNS[s.phase] * max(s.seconds - waited.get(s.span_id, 0), 1e-9) for s in passes])
     if calls:
-        means = {part: mean for span, part in calls if (mean := span.number(names.REWARD_MEAN)) is not None}
-        detail.reward = sum(means.values()) if means else None
+        detail.reward = _sum_of_means(calls)
         detail.overlapped = _overlapped(calls, detail.parts) if len(calls) > 1 else None
     return detail
+
+
+def _sum_of_means(calls: list[tuple[SpanData, Part]]) -> float | None:
+    """Add up the reward functions' mean scores. A function may have a span for each batch, or for each sample."""
+    sums: defaultdict[Part, float] = defaultdict(float)
+    counts: defaultdict[Part, float] = defaultdict(float)
+    for span, part in calls:
+        if (mean := _reward_in(span, names.REWARD_MEAN)) is not None:
+            scores = max((span.number(names.REWARD_COUNT) or 1) - (span.number(names.REWARD_NONE) or 0), 1)
+            sums[part] += mean * scores
+            counts[part] += scores
+    return sum(sums[part] / counts[part] for part in sums) if sums else None
+
+
+def _reward_in(span: SpanData, attribute: str) -> float | None:
+    """Return NaN for one that is not finite. Backends refuse such numbers, so it is recorded as a word."""
+    return math.nan if span.attributes.get(attribute) in ("NaN", "Inf", "-Inf") else span.number(attribute)
 
 
 def _overlapped(calls: list[tuple[SpanData, Part]], own: dict[Part, float]) -> dict[Part, float] | None:

@@ -19,6 +19,7 @@ from otel_train.tracing.attribution import Attribution
 from otel_train.tracing.brief import BriefSteps
 from otel_train.tracing.pauses import Pauses
 from otel_train.tracing.span import Span
+from otel_train.tracing.stalls import Stalls
 from otel_train.tracing.thinning import keep_slowest
 from otel_train.tracing.trace import MAX_SPANS, Trace
 from otel_train.tracing.waits import merge_waits
@@ -39,12 +40,14 @@ class Origin:
         epoch: int,
         links: Sequence[tuple[int, int]],
         sampler: Sampler | None,
+        stalls: Stalls,
     ) -> None:
         self.process = process
         self.epoch = epoch  # From the host's clock to the wall clock.
         self.links = links
         self.sampler = sampler
         self.pauses = Pauses()
+        self.stalls = stalls
         # The environment can hold bytes that are not UTF-8, and no encoder takes those.
         clean = {values.text(key): values.text(v) if type(v) is str else v for key, v in resource.items()}
         self._resources: dict[str | None, Attributes] = {None: clean}
@@ -87,6 +90,7 @@ class Shipment:
             if pauses and trace.ends_with_span:
                 built[0].end = max(built[0].end, built[-1].end)
             built[0].attributes |= self._about_step(built)
+            self._mark_stalls(built, [*spans, *pauses], {pause.span_id for pause in pauses})
             finished.step = self._sum_up(built, spans)
             if not provisional:
                 self._add_stacks(finished.step, spans, pauses)
@@ -156,6 +160,13 @@ class Shipment:
             details = {key: values.text(text, 16384) for key, text in zip(keys, failure, strict=True) if text}
             data.events = [*data.events, Event(names.EXCEPTION, end, details)]
         return data
+
+    def _mark_stalls(self, built: list[SpanData], stamped: list[Span], collections: set[int]) -> None:
+        """A garbage collection that strikes in our code is still the collector's time."""
+        stalled = self._origin.stalls.by_span(stamped)
+        for span in built if stalled else ():
+            if span is built[0] or (stalled[span.span_id] >= _QUICK and span.span_id not in collections):
+                span.attributes[names.STALL_SECONDS] = max(stalled[span.span_id], 0.0)
 
     def _about_step(self, built: list[SpanData]) -> Attributes:
         trace = self._trace

@@ -20,6 +20,7 @@ from otel_train.tracing import identity
 from otel_train.tracing.brief import BriefSteps
 from otel_train.tracing.finish import BriefShipment, Origin, Shipment
 from otel_train.tracing.span import Span
+from otel_train.tracing.stalls import Stalls
 from otel_train.tracing.trace import Trace
 
 _WORKERS = 16  # A worker does not know how many there are, and takes a share of the size cap as if there were these.
@@ -39,6 +40,7 @@ class Machinery:
         epoch: int,
         links: Sequence[tuple[int, int]],
         own_nanoseconds: Callable[[], int],
+        stalls: Stalls,
     ) -> None:
         resource = otlp.resource(process, identity.surroundings() | {names.HOST_MEMORY_LIMIT: memory.host_limit()})
         if settings.budget is not None:
@@ -48,7 +50,7 @@ class Machinery:
             resource[names.STACKS_OFF] = why_off
         elif settings.stacks_hz and duty is not Duty.HELPER:
             self.sampler = Sampler(settings.stacks_hz, beacon)
-        self._origin = Origin(process, resource, epoch, [*links, *otlp.launcher_links()], self.sampler)
+        self._origin = Origin(process, resource, epoch, [*links, *otlp.launcher_links()], self.sampler, stalls)
         self._origin.pauses.listen()
         beacon.describe(process, epoch)
         cap = settings.record_mb * 2**20 / max(process.world_size, _WORKERS if duty is Duty.WORKER else 1)

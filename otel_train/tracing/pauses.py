@@ -12,7 +12,7 @@ import gc
 from collections import deque
 from functools import partial
 from itertools import cycle, repeat
-from operator import itemgetter, mul
+from operator import itemgetter, xor
 
 from otel_train.clock import clock
 
@@ -23,16 +23,16 @@ class Pauses:
     """Stamps each collection's start and stop. One thread reads them."""
 
     def __init__(self) -> None:
-        self._stamps: deque[int] = deque(maxlen=100_000)  # A start is negated.
+        self._stamps: deque[int] = deque(maxlen=100_000)  # A start has its bits inverted, and so is negative.
         self._start = 0
         self._long: deque[tuple[int, int]] = deque(maxlen=2000)
 
         # Each item that is taken from `stamping` appends the time, and is a function that gives an empty iterator.
-        times = map(mul, cycle((-1, 1)), iter(clock.nanoseconds, None))
+        times = map(xor, cycle((-1, 0)), iter(clock.nanoseconds, None))
         stamping = map(itemgetter(1), zip(map(self._stamps.append, times), repeat(().__iter__)))
         methods = {"__iter__": property(partial(next, stamping)), "__getitem__": ().__getitem__}
         # The collector's call makes `map(None, stamper, phase, details)`, which asks each of those for its iterator.
-        self._callback = partial(map, None, type("Stamper", (), methods)())  # type: ignore[arg-type]
+        self._callback = partial(map, None, type("Stamper", (), methods)())
 
     def listen(self) -> None:
         """Begin between two collections. As the first callback, ours is not skipped when another removes itself."""
@@ -48,7 +48,7 @@ class Pauses:
             stamp = self._stamps.popleft()
             if stamp > 0 and self._start and stamp - self._start >= _SHORTEST:
                 self._long.append((self._start, stamp))
-            self._start = max(-stamp, 0)
+            self._start = max(~stamp, 0)
 
     def between(self, start: int, end: int) -> list[tuple[int, int]]:
         """Those that began in this stretch of the host's clock, each as its start and its end."""

@@ -1,6 +1,5 @@
 """Decides which steps get a device profile, and names our phases inside it."""
 
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,13 +8,45 @@ from otel_train import names
 from otel_train.clock import clock
 from otel_train.devices import profiler
 from otel_train.devices.clocks import excused
-from otel_train.faults import contained, warn_once
+from otel_train.faults import contained, say_once, warn_once
 from otel_train.settings import Settings
+from otel_train.signal_safe import IgnoredWarnings
 from otel_train.tracing.run import Run
-from otel_train.tracing.span import Span, Step
+from otel_train.tracing.span import Span
 from otel_train.tracing.trace import Trace
 
-Receiver = Callable[[list[profiler.Operator]], None]
+_AFTERMATH = (
+    "A device profile was asked for. On CUDA, torch's profiler stays attached once it has run, which is reported to "
+    "slow all later steps by 10 to 20%. Profile a short run, and take speeds from one that has no profile."
+)
+
+
+class _Driving:
+    """A stretch in which we start or stop a profiler. Its warnings are ignored, and its time is booked as ours.
+
+    It is a class, since a signal's handler could leave a generator's context manager half entered, and Python discards
+    what the next handler raises while it finalises that.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self.is_under_way = False
+        self._run = run
+        self._warnings = IgnoredWarnings()
+        self._began = 0
+
+    def __enter__(self) -> None:
+        self._began, self.is_under_way = clock.nanoseconds(), True
+        self._warnings.begin()
+
+    def __exit__(self, *details: object) -> None:
+        self.end()
+        nanoseconds = clock.nanoseconds() - self._began
+        self._run.charge(nanoseconds)
+        excused.nanoseconds += nanoseconds  # The hook around this must not charge them again.
+
+    def end(self) -> None:
+        self._warnings.end()
+        self.is_under_way = False
 
 
 class Profiles:
@@ -24,39 +55,13 @@ class Profiles:
     def __init__(self, settings: Settings, run: Run) -> None:
         self.capture: profiler.Capture | None = None
         self._users = 0  # The user's own profilers that have started, also those still waiting or warming up.
-        self._busy = False  # While we are the ones starting or stopping one.
+        self._driving = _Driving(run)
         self._settings = settings
         self._run = run
         self._asked = range(0)
         self._trace: Trace | None = None
         self._annotations: dict[Span, Any] = {}
         self._disturbed = False
-        self._operators: tuple[profiler.HostCapture, Receiver] | None = None
-
-    def capture_operators(self, trace: Trace, receive: Receiver) -> None:
-        """From now until `end_operators` or the step's end, unless any other profiler is at work or starts."""
-
-        def start() -> None:
-            if not profiler.is_running():
-                trace.root.set_attribute(names.PROFILED, True)
-                self._operators = profiler.HostCapture(), receive
-                self._operators[0].start()
-
-        if self.capture is None and not self._users and not trace.device.capturing():
-            self._drive("Counting operators", start)
-
-    def end_operators(self, *, keep: bool = True) -> None:
-        """The capture is let go only once it has stopped: a profiler that is left running can crash the exit."""
-        if self._operators is None:
-            return
-        capture, receive = self._operators
-
-        def stop() -> None:
-            if (operators := capture.stop()) is not None and keep:
-                receive(operators)
-
-        self._drive("Counting operators", stop)
-        self._operators = None
 
     def step_began(self, trace: Trace) -> None:
         assert trace.step is not None
@@ -64,8 +69,8 @@ class Profiles:
             first = trace.step + self._settings.profile_warmup
             self._asked = range(first, first + steps)
         self._trace = trace
-        if self._operators is not None:  # A signal's handler has interrupted the last step's ending.
-            self.end_operators(keep=False)
+        if self._driving.is_under_way:  # A signal's handler has kept it from ending.
+            self._driving.end()
         if self.capture is None and (self._asked or self._settings.profile_steps):
             self._start(trace, trace.step)
         # Writing a profile out takes the start of the next step, which is thus no ordinary one either.
@@ -74,9 +79,6 @@ class Profiles:
         self._disturbed = False
 
     def step_ended(self, trace: Trace, last: bool = False) -> None:
-        if self._operators is not None:
-            self.end_operators(keep=trace.root.failure is None)
-            self._disturbed = not isinstance(trace.root, Step)  # A detected step ends once the next has begun.
         if self.capture is not None:
             if self.capture.warmup and not last:
                 self._drive("Advancing the profiler", self.capture.advance)
@@ -97,18 +99,17 @@ class Profiles:
             annotation.__exit__(None, None, None)
 
     def user_profiler_starts(self) -> None:
-        if not self._busy:
+        if not self._driving.is_under_way:
             self._users += 1
-            self.end_operators(keep=False)
             if self.capture is not None:
                 self._stand_aside()
 
     def user_profiler_stops(self) -> None:
-        if not self._busy:
+        if not self._driving.is_under_way:
             self._users = max(self._users - 1, 0)
 
     def abandon(self) -> None:
-        self.capture = self._operators = None
+        self.capture = None
 
     def _stand_aside(self) -> None:
         warn_once("profiler", "The program runs its own profiler, so otel-train's stands aside while it does.")
@@ -128,6 +129,8 @@ class Profiles:
             if self._users or profiler.is_running():
                 self._stand_aside()
                 return
+            if trace.device.type == "cuda":
+                say_once("profile", _AFTERMATH)
             capture = profiler.Capture(trace.device.type, ahead, self._settings)
             capture.start()
             self.capture = capture
@@ -135,22 +138,9 @@ class Profiles:
         self._drive("Starting the profiler", start)
 
     def _drive(self, what: str, work: Callable[[], None]) -> None:
-        """Do work on a profiler, with its warnings silenced and its time excused.
-
-        This is no generator's context manager. A signal's handler could leave one half entered, and Python discards
-        what the next handler raises while it finalises that.
-        """
-        began = clock.nanoseconds()
-        try:
-            self._busy = True
-            with contained(what), warnings.catch_warnings():
-                # To put a filter first, Python catches ValueError, even one from a signal's handler.
-                warnings.resetwarnings()
-                warnings.simplefilter("ignore", append=True)
-                work()
-        finally:
-            self._busy = False
-            excused.nanoseconds += clock.nanoseconds() - began
+        """Do work on a profiler. An error in it costs only a warning."""
+        with contained(what), self._driving:
+            work()
 
     def stop(self, keep: bool = True) -> None:
         capture, trace, self.capture = self.capture, self._trace, None

@@ -25,6 +25,7 @@ from otel_train.tracing.budget import Budget
 from otel_train.tracing.calls import Calls
 from otel_train.tracing.detector import Detector, may_start_step
 from otel_train.tracing.errors import failure_of
+from otel_train.tracing.handover import Handover
 from otel_train.tracing.labels import Labels
 from otel_train.tracing.profiles import Profiles
 from otel_train.tracing.run import Run
@@ -53,6 +54,7 @@ class Recorder:
         self.steps = Steps(self._traces, self.timing, self.run, self.profiles, self.beacon, budget)
         self.backward: Span | None = None  # The span of the backward pass that is under way.
         self._detector = Detector(self.steps)
+        self.handover = Handover(self.steps, self.timing, self.beacon)
         self._labels = Labels(self.beacon)
         self.calls = Calls(self)
 
@@ -212,6 +214,11 @@ class Recorder:
         if ran_out != self.beacon[RAN_OUT]:
             self.beacon.update({RAN_OUT: ran_out})
 
+    def note_open(self, phase: str, target: str) -> int:
+        """Tell the state file of work whose span is made only afterwards, and return the slot to close."""
+        label = self._labels.known.get((phase, target)) or self._labels.admit(phase, target)
+        return self.beacon.opened(label.offset, clock.nanoseconds(), True)
+
     def made_progress(self) -> None:
         """In work that gets no span of its own."""
         self.beacon.update({PROGRESS: clock.nanoseconds()})
@@ -307,7 +314,6 @@ class Recorder:
                     span.set_attribute(names.UNFINISHED, True)
                     self.close(span)
             self.steps.end(failure)
-            self.profiles.end_operators(keep=False)
             self.steps.mention_if_none(at_end=True)
             self.timing.wait(start + timeout / 2)
         self.run.stop(start + timeout, failure, is_exit=is_exit)

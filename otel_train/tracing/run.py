@@ -21,7 +21,7 @@ from otel_train.record.beacon import Beacon
 from otel_train.record.process import Duty, Process
 from otel_train.record.summary import RankStep
 from otel_train.settings import Settings
-from otel_train.tracing import identity, pools
+from otel_train.tracing import identity, pools, stalls
 from otel_train.tracing.brief import BriefSteps
 from otel_train.tracing.errors import Failure
 from otel_train.tracing.span import Span
@@ -62,6 +62,8 @@ class Run:
         self._dropped = 0
         self._is_hold_timed = False
         self._hook_nanoseconds = 0
+        self._stalls = stalls.Stalls()
+        self._stepping_thread = 0
         self._profile_request = 0
         self._rest_patience = 2.0
         self._lock = threading.RLock()
@@ -90,6 +92,8 @@ class Run:
         """A hook has taken this long."""
         if nanoseconds > 0:
             self._hook_nanoseconds += nanoseconds
+        if nanoseconds >= stalls.SHORTEST and threading.get_ident() == self._stepping_thread:
+            self._stalls.add(nanoseconds)
 
     def own_nanoseconds(self) -> int:
         """What the hooks and the monitor have cost so far. Export counts its own."""
@@ -170,6 +174,7 @@ class Run:
             self._epoch,
             links,
             self.own_nanoseconds,
+            self._stalls,
         )
         destinations = machinery.pipeline.destinations
         destinations.count_dropped("backlog", self._dropped)
@@ -245,6 +250,7 @@ class Run:
             self._start_without_group()
 
     def step_began(self, trace: Trace) -> None:
+        self._stepping_thread = threading.get_ident()
         if self._startup is not None:
             trace.startup_stacks = self._end_startup()
         if self._machinery is not None:

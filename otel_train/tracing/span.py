@@ -1,6 +1,5 @@
 """The span that the training thread stamps. It loads with tracing off, so it imports no OpenTelemetry."""
 
-import functools
 import inspect
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 from otel_train import faults, names, privacy
 from otel_train.clock import clock
-from otel_train.passive import is_async
+from otel_train.passive import function_behind, is_a, is_async, named_like
 from otel_train.tracing import current
 from otel_train.tracing.eager import compiling, never_compiled, pass_through
 
@@ -35,6 +34,8 @@ class Recording(Protocol):
     def close_step(self, root: "Step", error: BaseException | None) -> None: ...
 
     def entered(self) -> Iterator["Span"]: ...
+
+    def entering(self, function: Any) -> None: ...
 
 
 class Span:
@@ -123,7 +124,8 @@ class Span:
         return Span(self.phase, self.target, self.given)
 
     def __call__(self, function: F) -> F:
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        behind = function_behind(function)
+        if inspect.isgeneratorfunction(behind) or inspect.isasyncgenfunction(behind):
             if current.recorder is not None:
                 faults.warn_once(
                     "generator",
@@ -133,20 +135,26 @@ class Span:
             return function
         fresh = self._copy()._copy  # The function stays picklable by value, whatever becomes of `self`.
 
-        @functools.wraps(function)
         async def traced_async(*args: Any, **kwargs: Any) -> Any:
             with fresh():
                 return await function(*args, **kwargs)
 
-        @functools.wraps(function)
         @pass_through
         def traced(*args: Any, **kwargs: Any) -> Any:
             if compiling():
                 return function(*args, **kwargs)
-            with fresh():
+            with fresh() as span:
+                span.note_function(function)
                 return function(*args, **kwargs)
 
-        return cast(F, traced_async if is_async(function) else traced)
+        return cast(F, named_like(function, traced_async if is_async(function) else traced))
+
+    @never_compiled
+    def note_function(self, function: object) -> None:
+        """Say which function the span is about to call, in case that keeps the GIL and so is never sampled."""
+        if self.recorder is not None:
+            with faults.contained("Noting where the job is"):
+                self.recorder.entering(function)
 
     @never_compiled
     def set_attribute(self, key: str, value: object) -> None:
@@ -201,7 +209,8 @@ class Span:
                 self.events = (*self.events, (name, clock.nanoseconds(), held))
 
     def record_exception(self, exception: BaseException, *args: object, **kwargs: object) -> None:
-        self.add_event(names.EXCEPTION, {names.EXCEPTION_TYPE: privacy.public_type(exception).__qualname__})
+        kind = privacy.public_type(exception) if is_a(exception, BaseException) else type(exception)
+        self.add_event(names.EXCEPTION, {names.EXCEPTION_TYPE: kind.__qualname__})
 
     def set_status(self, status: Any, description: str | None = None) -> None:
         if self.trace is None:

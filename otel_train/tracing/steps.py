@@ -147,9 +147,10 @@ class Steps:
         if is_detected and failure is None and (len(trace.spans) > 1 or trace.is_brief):
             afterwork = self._split_off_afterwork(trace)
             self._close_with_last_span(trace)
+            self._profiles.step_ended(trace, last=True)
         else:
+            self._profiles.step_ended(trace, last=not self.manual)  # Inside the step, where its time is booked as ours.
             self._close(trace, clock.nanoseconds(), self._mark(trace), failure)
-        self._profiles.step_ended(trace, last=not self.manual)
         self._ship(trace, keep=keep)
         if afterwork is not None:
             self._traces.ship(afterwork)

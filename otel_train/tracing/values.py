@@ -11,7 +11,7 @@ from typing import Any
 from otel_train import privacy
 from otel_train.devices.readback import Late
 from otel_train.faults import pass_on_interruption, warn_once
-from otel_train.passive import contents, fields, is_a
+from otel_train.passive import contents, declares, fields, is_a
 
 MAX_TEXT = 4096
 MAX_ITEMS = 128
@@ -29,8 +29,8 @@ def hold(value: Any, read: Callable[[Any], Late]) -> Any:
         if len(items := contents(value)) > MAX_ITEMS:
             warn_once("long list", f"An attribute keeps the first {MAX_ITEMS} items of a list.")
         return [_kind(item) if is_a(item, list | tuple) else hold(item, read) for item in items[:MAX_ITEMS]]
-    if (torch := sys.modules.get("torch")) is not None and is_a(value, torch.Tensor):
-        with torch._C.DisableTorchFunction():
+    if declares(value, "detach") and declares(value, "numel"):
+        with sys.modules["torch"]._C.DisableTorchFunction():
             return read(value) if value.numel() == 1 else f"<tensor of shape {list(value.shape)}>"
     if type(value) is bool:
         return value

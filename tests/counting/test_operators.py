@@ -15,8 +15,6 @@ from otel_train import span, step
 from tests.support import oracle, tiny
 from tests.support.processes import ROOT, cli, report, run
 
-pytestmark = pytest.mark.real_clock  # torch's profiler keeps the real time, and operators are matched to spans by it.
-
 SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 VISION = {**SMALL, "image_size": 32, "patch_size": 8}
 TEXT = {**SMALL, "vocab_size": 16, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 0}
@@ -35,6 +33,8 @@ FAMILIES = {
     "clip": ({"text_config": TEXT, "vision_config": VISION}, {**PIXELS, "input_ids": IDS}),
     "siglip": ({"text_config": TEXT, "vision_config": VISION}, {**PIXELS, "input_ids": IDS}),
     "llava": (LLAVA, {**PIXELS, "input_ids": torch.cat([torch.full((2, 16), 15), IDS], 1)}),
+    "poolformer": ({"hidden_sizes": [8, 16, 16, 16], "depths": [1, 1, 1, 1]}, PIXELS),
+    "hubert": ({**SMALL, **SOUND}, {"input_values": torch.rand(2, 400)}),
     "wav2vec2": ({**SMALL, **SOUND}, {"input_values": torch.rand(2, 400)}),
     "audio-spectrogram-transformer": (
         {**SMALL, "max_length": 32, "num_mel_bins": 32},
@@ -77,7 +77,7 @@ def test_the_count_is_torchs(traced, family):
     train(model.train(), work)
     last = traced().steps()[3]
     assert last["train.flops"] == pytest.approx(true_flops(work), rel=0.01)
-    assert (last["train.flops.method"], "train.profiled" in last) == ("operators", False)
+    assert last["train.flops.method"] == "operators"
 
 
 def test_grouped_and_transposed_convolutions_by_formula(traced):
@@ -113,22 +113,21 @@ def test_a_frozen_encoder_and_the_model_that_it_conditions_both_count(traced):
     assert result["parameters"] == {"policy": 200 * 55, "frozen": encoder.num_parameters()}
     assert (result["flops_method"], result["measured_steps"], result["rates"]["tokens_per_second"]) == (
         "operators",
-        4,
+        5,
         None,
     )
-    seconds = sum(found.seconds for found in traced().steps()[2:])
-    assert result["rates"]["samples_per_second"] == pytest.approx(4 * 2 / seconds)
+    seconds = sum(found.seconds for found in traced().steps()[1:])
+    assert result["rates"]["samples_per_second"] == pytest.approx(5 * 2 / seconds)
     assert "padding counts as work" in " ".join(cli("report", traced.folder).split())
 
 
-def test_a_count_serves_only_its_own_shapes_and_few_steps_are_counted(traced):
+def test_a_count_serves_only_its_own_shapes(traced):
     model = nn.Linear(4, 4)
     rows = {number: 3 if number % 5 else 2 if number < 40 else number for number in range(1, 201)}
     train(model, lambda number: model(torch.ones(rows[number], 4)).sum().backward(), steps=200)
     found = dict(enumerate(flops_of(traced), 1))
     assert all(flops in (None, 64 * rows[number]) for number, flops in found.items())
     assert [found[number] for number in (4, 35, 45)] == [192, 128, None]
-    assert sum("train.profiled" in found for found in traced().steps()) == 2
     assert report(traced.folder)["rates"]["flops_per_second"] > 0
 
 
@@ -157,13 +156,12 @@ def test_counting_changes_no_weight(traced):
 
 
 def test_counting_prints_nothing(tmp_path):
-    """It takes a process of its own, since torch's profiler reads its log level only once."""
     stderr = run([sys.executable, ROOT / "examples/plain_loop.py"], tmp_path, OTEL_TRAIN=1).stderr
     assert (report(tmp_path / "otel-train-runs")["flops_method"], len(stderr.splitlines())) == ("operators", 1)
 
 
 @pytest.mark.parametrize("begins", [1, 2])
-def test_it_stands_aside_for_the_users_profiler(traced, begins):
+def test_the_users_profiler_sees_each_operator_once(traced, begins):
     model, profile = nn.Linear(4, 4), torch.profiler.profile()
 
     def work(number):
@@ -174,7 +172,7 @@ def test_it_stands_aside_for_the_users_profiler(traced, begins):
 
     train(model, work, steps=3)
     profile.stop()
-    assert flops_of(traced) == [None] * 3
+    assert flops_of(traced) == [None, 64, 64]
     assert sum(event.name == "aten::addmm" for event in profile.events()) == 3 - begins
 
 
@@ -192,7 +190,10 @@ class Fused(nn.Linear):
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: Fused(4, 4), "`Fused` could not be counted: it takes no tokens, and there is no formula"),
+        (
+            lambda: Fused(4, 4),
+            "`Fused` could not be counted: it takes no tokens, and we cannot see into `FlashAttnFunc`",
+        ),
         (lambda: torch.compile(nn.Linear(4, 4), backend="eager"), "compiled code"),
     ],
 )

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.support import spans
+from tests.support import servers, spans
 from tests.support.processes import python, run
 
 pytestmark = pytest.mark.real_clock  # A manual clock is Python code, which would run in the collector's callback.
@@ -63,25 +63,50 @@ except TimeoutError:
     assert spans.read(tmp_path).one("reward")["error.type"] == "TimeoutError"
 
 
-def test_a_step_with_an_interrupted_call_is_not_taken_for_a_whole_one(tmp_path):
+def test_an_interrupted_count_leaves_nothing_behind_and_serves_no_other_step(tmp_path):
     code = """
 import signal, torch, otel_train
-from otel_train.integrations.torch_work import work
 otel_train.instrument()
 signal.signal(signal.SIGALRM, signal.default_int_handler)
-model = torch.nn.Linear(8, 8)
+class Model(torch.nn.Linear):
+    def forward(self, values):
+        values = super().forward(values)
+        if number == 2:
+            signal.raise_signal(signal.SIGALRM)
+        return super().forward(values)
+model, asks = Model(8, 8), torch.overrides.has_torch_function
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
-for number in range(1, 9):
-    if number == 6:  # The signal comes once the call's shapes are noted, and before the call itself is.
-        work._consider_capture = lambda *_: signal.raise_signal(signal.SIGALRM)
+for number in range(1, 8):
     try:
-        model(torch.ones(4, 8))
+        model(torch.ones(4, 8)).sum().backward()
     except KeyboardInterrupt:
-        del work._consider_capture
-    model(torch.ones(4, 8)).sum().backward()
+        print(torch._C._len_torch_function_stack(), torch.overrides.has_torch_function is asks)
     optimizer.step()
 """
-    python(code, tmp_path)
-    whole = 3 * 2 * 4 * 8 * 8  # Two passes forward, and the weight's gradient.
-    flops = [step.attributes.get("train.flops") for step in spans.read(tmp_path).steps()]
-    assert flops[4:] == [whole, None, whole, whole]
+    assert python(code, tmp_path).stdout == "0 True\n"
+    whole = 5 * 2 * 4 * 8 * 8  # Two products forward, two gradients of the weight, and one of an input.
+    assert [step.attributes.get("train.flops") for step in spans.read(tmp_path).steps()] == [None, None, *[whole] * 5]
+
+
+@pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
+def test_every_thread_that_tracing_adds_blocks_all_signals(tmp_path, protocol):
+    code = """
+import os, pathlib, re, signal, otel_train
+before = set(os.listdir("/proc/self/task"))
+otel_train.instrument()
+for _ in range(3):
+    with otel_train.step():
+        pass
+otel_train.flush()
+wanted = sum(1 << number - 1 for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
+for thread in set(os.listdir("/proc/self/task")) - before:
+    mask = re.search(r"SigBlk:\\s*(\\w+)", pathlib.Path("/proc/self/task", thread, "status").read_text())[1]
+    print(int(mask, 16) & wanted == wanted)
+print(signal.pthread_sigmask(signal.SIG_BLOCK, []) == set())
+"""
+    with servers.Endpoint() as server:
+        address = server.over_grpc() if protocol == "grpc" else server.url
+        settings = {"OTEL_EXPORTER_OTLP_ENDPOINT": address, "OTEL_EXPORTER_OTLP_PROTOCOL": protocol}
+        answers = python(code, tmp_path, **settings).stdout.split()
+    assert len(answers) > 3
+    assert set(answers) == {"True"}

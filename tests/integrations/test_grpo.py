@@ -1,6 +1,7 @@
 import asyncio
 import copy
 import functools
+import math
 import pickle
 from itertools import pairwise
 
@@ -11,6 +12,7 @@ import trl
 from transformers import AutoModelForSequenceClassification
 from trl.extras.profiling import profiling_context
 
+import otel_train
 from tests.support import oracle, tiny
 from tests.support import spans as record
 from tests.support.processes import cli, faults, report
@@ -226,3 +228,13 @@ def test_the_report_fits_100_columns_and_its_shares_add_up(traced, tmp_path, clo
     assert (dominant["target"], dominant["seconds"]) == (slow.__name__, pytest.approx(0.2, abs=0.001))
     assert [stage["name"] for stage in result["stages"]] == ["end to end", "generation", "scoring", "training"]
     assert result["parameters"] == {"policy": tiny.model().num_parameters()}
+
+
+@pytest.mark.parametrize(
+    ("penalty", "expected"), [([-10.0] * 4, 0.0), ([-10.0, None] * 2, 0.5), ([math.inf] * 4, math.nan)]
+)
+def test_the_mean_reward_is_the_trainers_own_with_its_weights(traced, tmp_path, penalty, expected):
+    rewards = [lambda **_: [1.0] * 4, lambda **_: penalty]
+    tiny.grpo(tmp_path, rewards, reward_weights=[1, 0.1], max_steps=1).train()
+    traced()
+    assert otel_train.read(traced.folder).steps[0]["reward_mean"] == pytest.approx(expected, abs=1e-6, nan_ok=True)

@@ -162,6 +162,36 @@ def test_a_closure_is_not_the_optimizers_time(traced):
     assert outlines(traced) == [PLAIN] * 2
 
 
+def test_an_optimizer_that_runs_its_closure_twice_has_the_time_between_and_after(traced, clock):
+    class Twice(torch.optim.SGD):
+        def step(self, closure):
+            for seconds in (1, 2):
+                closure()
+                clock.sleep(seconds)
+
+    model, _ = learner()
+    optimizer = Twice(model.parameters())
+    for _ in range(2):
+        optimizer.step(lambda: learn(model))
+    for found in traced().steps():
+        assert found.outline == ["forward", "backward", "optimizer Twice"] * 2
+        assert [span.seconds for span in found.find("optimizer Twice")] == pytest.approx([1, 2], abs=0.001)
+
+
+def test_an_optimizer_whose_step_takes_the_model_gets_the_model_and_a_span(traced, clock):
+    class Descent(torch.optim.SGD):
+        def step(self, given):
+            assert given is model
+            clock.sleep(1)
+
+    model, _ = learner()
+    optimizer = Descent(model.parameters())
+    for _ in range(2):
+        learn(model)
+        optimizer.step(model)
+    assert [found.one("optimizer Descent").seconds for found in traced().steps()] == pytest.approx([1, 1], abs=0.001)
+
+
 def test_a_users_spans_join_the_step_that_they_begin(traced):
     model, optimizer = learner()
     for _ in range(3):

@@ -1,5 +1,6 @@
 """Our faults stay ours."""
 
+import contextlib
 import inspect
 import pickle
 
@@ -9,6 +10,7 @@ import torch
 import otel_train
 from otel_train.integrations import patching
 from tests.support import tiny
+from tests.support.processes import report
 
 
 def before(recorder, call):
@@ -56,6 +58,34 @@ def test_the_time_in_a_hook_is_charged_to_its_own_step(traced, clock):
         with otel_train.step():
             patching.wrap(abs, slow)(seconds)
     assert [step["train.overhead.seconds"] > 0.3 for step in traced().steps()] == [False, True, False, False]
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_a_stall_of_ours_is_booked_to_tracing_and_not_to_the_phase_that_it_struck(traced, clock, inside):
+    def stalls(recorder, call):
+        clock.sleep(12)
+        yield
+
+    traced.start(stacks_hz=0)
+    for number in range(1, 13):
+        with otel_train.step():
+            with otel_train.span("forward"):
+                clock.sleep(1)
+            with otel_train.span("eval") if inside else contextlib.nullcontext():
+                patching.wrap(int, stalls)() if number == 5 else None
+    traced()
+    result = report(traced.folder)
+    assert result["findings"] == []
+    seconds = result["job"]["seconds"]
+    assert [seconds[name] for name in ("tracing", "evaluation", "useful")] == pytest.approx([12, 0, 12], abs=0.01)
+    assert result["overhead"] == pytest.approx(0.5, abs=0.05)
+
+
+def test_every_method_that_we_patch_can_still_be_pickled(traced):
+    methods = [getattr(owner, name) for owner, name, *_ in patching._patches if isinstance(owner, type)]
+    functions = [method for method in methods if inspect.isfunction(method) and "<locals>" not in method.__qualname__]
+    assert torch.nn.Module.__call__ in functions
+    assert [pickle.loads(pickle.dumps(function)) for function in functions] == functions
 
 
 def test_patched_functions_can_still_be_sent_to_another_process(traced):

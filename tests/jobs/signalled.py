@@ -11,6 +11,7 @@ import warnings
 import torch
 
 import otel_train
+from otel_train.integrations.torch_batches import Counts
 
 ALARMS = 400
 warnings.simplefilter("ignore")
@@ -28,6 +29,10 @@ def marked(optimizer):
         cycle.append(cycle)
 
 
+def left_behind():
+    return torch._C._len_torch_function_stack(), torch.overrides.has_torch_function, len(warnings.filters)
+
+
 def storm(name, loop, answer):
     def handler(*_):
         nonlocal sent
@@ -37,6 +42,7 @@ def storm(name, loop, answer):
     otel_train.instrument(run_id=name)
     work = functools.partial(loop, torch.optim.SGD(model.parameters(), lr=1e-4))
     work()
+    untouched = left_behind()
     signal.signal(signal.SIGALRM, handler)
     chance, sent, through = random.Random(0), 0, 0
     while sent < ALARMS:
@@ -48,6 +54,7 @@ def storm(name, loop, answer):
         except (KeyboardInterrupt, SystemExit, TimeoutError, ValueError):
             through += 1
             torch.set_grad_enabled(True)
+            assert left_behind() == untouched
     for _ in range(30):
         work()
     otel_train.uninstrument()
@@ -61,6 +68,7 @@ def raising(kind):
     return answer
 
 
+Counts.is_due = lambda *_, **__: True  # Alarms then strike in the middle of counting, too.
 gc.collect()
 gc.freeze()
 gc.set_threshold(20)

@@ -1,16 +1,22 @@
+import getpass
 import json
 from pathlib import Path
 
 import pytest
 import torch
 
+import otel_train
+from otel_train import faults
+from otel_train.devices import backends, profiler
 from tests.support import spans, tiny
+from tests.support.devices import Simulated
 from tests.support.launchers import launcher
 from tests.support.processes import cli, report, started, until
 
 
 def events(step):
-    return json.loads(Path(step["train.profile.path"]).read_text())["traceEvents"]
+    path = Path(step["train.profile.path"].replace("<user>", getpass.getuser())).expanduser()
+    return json.loads(path.read_text())["traceEvents"]
 
 
 @pytest.mark.slow
@@ -49,14 +55,28 @@ def test_settings_for_evaluation_shapes_and_stacks(traced, tmp_path, everything)
     assert any(event.get("cat") == "python_function" for event in found) == everything
 
 
-def test_a_slow_profiler_is_not_booked_as_tracings_cost(traced, tmp_path, monkeypatch, clock):
+def test_a_slow_profiler_is_booked_as_tracings_cost(traced, tmp_path, monkeypatch, clock):
     export = torch.profiler.profile.export_chrome_trace
     monkeypatch.setattr(torch.profiler.profile, "export_chrome_trace", lambda *args: (clock.sleep(1), export(*args)))
     traced.start(profile_steps=[2])
     tiny.sft(tmp_path, max_steps=5).train()
     steps = traced().steps()
     assert events(steps[1])
-    assert sum(step["train.overhead.seconds"] for step in steps) < 0.1
+    assert sum(step["train.overhead.seconds"] for step in steps) == pytest.approx(1, abs=0.1)
+    assert report(traced.folder)["job"]["seconds"]["tracing"] == pytest.approx(1, abs=0.01)
+
+
+def test_a_profile_on_cuda_says_once_what_it_may_cost_afterwards(traced, monkeypatch, capsys):
+    monkeypatch.setattr(faults, "said", set())
+    simulated, capture = Simulated(), profiler.Capture
+    monkeypatch.setattr(backends, "module_of", lambda kind: simulated if kind == "cuda" else None)
+    monkeypatch.setattr(profiler, "Capture", lambda kind, *options: capture("cpu", *options))
+    for device, times in (("cpu", 0), ("cuda", 1)):
+        traced.start(device=device, timing="host", profile_steps="2,5")
+        for _ in range(6):
+            with otel_train.step():
+                pass
+        assert capsys.readouterr().err.count("10 to 20%") == times
 
 
 @pytest.mark.parametrize("first", ["theirs", "ours"])

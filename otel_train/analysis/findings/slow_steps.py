@@ -17,8 +17,8 @@ from otel_train.record.blame import in_words
 from otel_train.record.breakdown import Part
 from otel_train.record.summary import RankStep
 
-# Chores that the user has asked for do not make a step slow. Compiling does.
-_PLANNED = phases_where(lambda phase: phase.is_chore and not phase.interrupts)
+# Chores that the user has asked for do not make a step slow, and nor do our own stalls. Compiling does.
+_PLANNED = phases_where(lambda phase: phase.is_ours or (phase.is_chore and not phase.interrupts))
 _MAX_COMPARED = 200
 _NEIGHBOURS = 5  # On each side.
 

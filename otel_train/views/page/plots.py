@@ -30,7 +30,7 @@ class _Points:
     def of(self, courses: list[Course], column: str, *, highest: bool = False) -> list[float | None]:
         """A mean or the highest, and None where no step has the figure."""
         times, values = (np.concatenate([course[key] for course in courses]) for key in (START, column))
-        is_known = ~np.isnan(values)
+        is_known = np.isfinite(values)
         at = np.maximum(np.searchsorted(self.starts, times[is_known] + 1e-3) - 1, 0)
         counts, result = np.bincount(at, minlength=len(self.starts)), np.zeros(len(self.starts))
         (np.maximum if highest else np.add).at(result, at, values[is_known])
@@ -52,7 +52,7 @@ def plots(run: RecordedRun, findings: list[Finding]) -> dict[str, Any] | None:
         ("Step time", "s", pace),
         ("Memory, on the fullest rank", "B", memory),
         ("Completion length", "", {"mean tokens": points.of(everyone, history.LENGTH)}),
-        ("Reward", "", {"sum of the functions' means": points.of(everyone, history.REWARD)}),
+        ("Reward", "", {"mean reward": points.of(everyone, history.REWARD)}),
     ]
     return {
         "times": (points.starts - origin).round(3).tolist(),
