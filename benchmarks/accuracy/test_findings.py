@@ -1,5 +1,6 @@
 """The questions that the tests put to recordings, put to fresh runs of the same jobs."""
 
+from tests.recorded.test_endings import *  # noqa: F403
 from tests.recorded.test_functions import *  # noqa: F403
 from tests.recorded.test_lost_time import *  # noqa: F403
 from tests.recorded.test_stragglers import *  # noqa: F403

@@ -130,7 +130,7 @@ def _multi_head(inputs: Sequence[Any], weights: Sequence[Any], output_weight: An
 def _multi_head_attention(result: Any, *args: Any, **named: Any) -> Flops:
     """torch hands a mode the first 13 arguments by position, and the rest by name."""
     query, key, value, _, _, weight, _, key_bias, _, adds_zeros, _, output_weight = args[:12]
-    weights = [named[f"{letter}_proj_weight"] if weight is None else weight for letter in "qkv"]
+    weights = [named[f"{letter}_proj_weight"] if named["use_separate_proj_weight"] else weight for letter in "qkv"]
     return _multi_head((query, key, value), weights, output_weight, len(key) + (key_bias is not None) + adds_zeros)
 
 
@@ -171,6 +171,23 @@ def _recurrent_cell(result: Any, input: Any, state: Any, input_weight: Any, stat
     return total(*(matmul(len(given), w.numel(), given.requires_grad, w.requires_grad) for given, w in pairs))
 
 
+def _triangular_solve(result: Any, matrix: Any, *_: Any, **__: Any) -> Flops:
+    """As in torch's own counter, a substitution is no matmul. The gradient of the matrix is one."""
+    return Flops(0, 2 * result.numel() * matrix.shape[-1] * matrix.requires_grad)
+
+
+def most_flops_of(result: Any, matrix: Any, *_: Any, **__: Any) -> int:
+    """Return a ceiling on the work, forward and backward, of one of the functions in UNCOUNTED."""
+    result = result[0] if isinstance(result, tuple) else result
+    return int(_MATMULS_IN_A_DECOMPOSITION * 2 * max(result.numel(), matrix.numel()) * matrix.shape[-1])
+
+
+# Their work depends on an algorithm that torch chooses. They may be left out only if it is sure to be negligible.
+UNCOUNTED = re.compile(
+    r"(linalg_)?(cdist|cholesky|det|eig|inv|logdet|lstsq|lu|matrix_(exp|power)|pinv|qr|slogdet|solve|svd)"
+    r"(h|erse|vals|valsh|_ex|_factor|_inverse|_solve)?"
+)
+_MATMULS_IN_A_DECOMPOSITION = 10
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 # By the function's `__name__`.
@@ -185,6 +202,7 @@ FORMULAS: dict[str, Callable[..., Flops]] = {
     **{f"{name}_cell": _recurrent_cell for name in _RECURRENT},
     "__rmatmul__": _reflected_matmul,
     "_grouped_mm": _grouped_matmul,
+    "linalg_solve_triangular": _triangular_solve,
     "einsum": _einsum,
     "tensordot": _tensordot,
     "scaled_dot_product_attention": _scaled_dot_product,

@@ -7,6 +7,7 @@ see ends the count, and so does the count's own cost.
 import functools
 import sys
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -18,7 +19,7 @@ from otel_train.clock import clock
 from otel_train.counting import graph
 from otel_train.counting.layers import own_weights
 from otel_train.counting.models import NEGLIGIBLE
-from otel_train.counting.operators import FORMULAS, multiplies_matrices
+from otel_train.counting.operators import FORMULAS, UNCOUNTED, most_flops_of, multiplies_matrices
 from otel_train.counting.structure import UncountableError
 from otel_train.faults import pass_on_interruption
 from otel_train.integrations.torch_state import thread
@@ -28,7 +29,7 @@ from otel_train.tracing.eager import never_compiled
 COMPILED = "compiled code hides its operators"
 TOO_COSTLY = "counting a step's operators would hold the step up"
 
-_MAX_NANOSECONDS = 100_000_000  # In a step.
+_MAX_NANOSECONDS = 70_000_000  # In a step. Walking the graph of the last micro-batch comes on top.
 _DETOUR_NANOSECONDS = 2_000  # The least that a call's way into the mode takes. It is in torch, where we cannot time it.
 _DYNAMO = "torch._dynamo.eval_frame"
 _EXPORTS = ("numpy", "data_ptr", "__dlpack__")
@@ -55,6 +56,7 @@ class OperatorCounter(TorchFunctionMode):  # type: ignore[misc]
         self._timed_nanoseconds = 0
         self._unread: dict[int, int] = {}  # The sizes of frozen matrices whose layers have run, by id.
         self._matrix_sizes = 0
+        self._left_out: Counter[str] = Counter()  # The most FLOPs that each function with no formula can have taken.
         self._swaps: list[tuple[Any, str, Any]] = []
         # A warning names the line that called torch, which is now one of ours. The first step has shown it already.
         self._warnings = IgnoredWarnings(rf"{__name__}|torch\.overrides|torch\.nn\.functional")
@@ -101,6 +103,8 @@ class OperatorCounter(TorchFunctionMode):  # type: ignore[misc]
             sys.setprofile(None)
         if sum(self._unread.values()) > NEGLIGIBLE * self._matrix_sizes:
             self.obstacle = self.obstacle or "a layer ran without passing its weights to any of torch's functions"
+        if self._left_out.total() > NEGLIGIBLE * self.flops:
+            self.obstacle = self.obstacle or f"there is no formula for `{self._left_out.most_common()[0][0]}`"
         self._unread, self._matrix_sizes = {}, 0
 
     @never_compiled
@@ -214,6 +218,8 @@ class OperatorCounter(TorchFunctionMode):  # type: ignore[misc]
             flops = formula(result, *args, **kwargs)
             self.flops += flops.forward
             self.noted.add(first_node, graph.next_node_number(), Noted(flops.backward))
+        elif UNCOUNTED.fullmatch(name):
+            self._left_out[name] += most_flops_of(result, *args, **kwargs)
         elif name in _EXPORTS and _leaves_torch(name, args[0]):
             raise UncountableError(f"the model hands its tensors to code outside torch, by `{name}`")
         elif _is_heavy(name):
@@ -226,7 +232,8 @@ _is_heavy = functools.lru_cache(maxsize=4096)(multiplies_matrices)
 
 @functools.lru_cache(maxsize=4096)
 def _is_of_interest(name: str, kind: Any) -> bool:
-    return name in FORMULAS or name in _EXPORTS or multiplies_matrices(name) or issubclass(kind, _OPERATOR_TYPES)
+    is_work = name in FORMULAS or multiplies_matrices(name) or UNCOUNTED.fullmatch(name) is not None
+    return is_work or name in _EXPORTS or issubclass(kind, _OPERATOR_TYPES)
 
 
 def _name_of_operator(operator: Any) -> str:

@@ -159,6 +159,11 @@ LAYERS = {
     "tensordot": (lambda n, v: torch.tensordot(v, n.layer, 2), lambda: weight(6, 16, 3)),
     "baddbmm": (lambda n, v: torch.baddbmm(v, v, n.layer, beta=2), lambda: weight(4, 16, 16)),
     "aten": (lambda n, v: torch.ops.aten.bmm.default(v, n.layer), lambda: weight(4, 16, 16)),
+    "triangular": (
+        lambda n, v: torch.linalg.solve_triangular(n.layer.triu(), v.mT, upper=True),
+        lambda: weight(16, 16),
+    ),
+    "small inverse": (lambda n, v: n.layer(v) * torch.linalg.inv(torch.eye(2)).sum(), lambda: nn.Linear(16, 64)),
     "encoder": (lambda n, v: n.layer(v), encoder),
     "cross-attention": (
         lambda n, v: n.layer(v, v[:3, :, :4], v[:3, :, :8])[0],
@@ -251,6 +256,7 @@ OPAQUE = {
     "operator": (lambda n, v: n.head(mix(v)), "`tests.mix"),
     "extension": (lambda n, v: n.head(n.frozen(v)), "without passing its weights"),
     "script": (lambda n, v: n.head(n.scripted(v)), "TorchScript"),
+    "decomposition": (lambda n, v: n.head(v) @ torch.linalg.inv(n.square), "no formula for `linalg_inv`"),
     "no formula": (lambda n, v: functional.bilinear(v, v, n.square[None]), "no formula for `bilinear`"),
 }
 

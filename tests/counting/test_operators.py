@@ -35,6 +35,7 @@ FAMILIES = {
     "llava": (LLAVA, {**PIXELS, "input_ids": torch.cat([torch.full((2, 16), 15), IDS], 1)}),
     "poolformer": ({"hidden_sizes": [8, 16, 16, 16], "depths": [1, 1, 1, 1]}, PIXELS),
     "hubert": ({**SMALL, **SOUND}, {"input_values": torch.rand(2, 400)}),
+    "wavlm": ({**SMALL, **SOUND}, {"input_values": torch.rand(2, 400)}),
     "wav2vec2": ({**SMALL, **SOUND}, {"input_values": torch.rand(2, 400)}),
     "audio-spectrogram-transformer": (
         {**SMALL, "max_length": 32, "num_mel_bins": 32},
