@@ -5,7 +5,6 @@ completion with `exec`, so its names are data.
 """
 
 import functools
-import linecache
 import os
 import re
 import sys
@@ -48,10 +47,18 @@ def has_file(code: CodeType) -> bool:
 
 @functools.lru_cache(maxsize=10_000)
 def _is_file(name: str) -> bool:
-    if name.startswith("<"):
-        return name.startswith((*TYPED_IN, "<frozen "))
-    # An absolute path is trusted, so that a stalled disk cannot hold up the report of a hang.
-    return os.path.isabs(name) or name in linecache.cache or os.path.isfile(name)
+    """The disk is asked last, since a stalled one must not hold up the report of a hang."""
+    if name.startswith("<frozen ") or "-packages/" in name:
+        return True
+    if name.startswith(TYPED_IN):
+        return "IPython" in sys.modules or not os.path.isfile(str(_file_of(sys.modules["__main__"])))
+    # A notebook's cells, and the functions that Ray brings from another host, have files that are not here.
+    is_elsewhere = os.path.isabs(name) and ("ipykernel" in name or "RAY_RAYLET_PID" in os.environ)
+    return is_elsewhere or name in map(_file_of, list(sys.modules.values())) or os.path.isfile(name)
+
+
+def _file_of(module: object) -> object:
+    return passive.fields(module).get("__file__")
 
 
 def _code_of_command() -> dict[int, CodeType]:
@@ -87,7 +94,7 @@ def _is_from_a_file(kind: type, *, is_suspect: bool) -> bool:
     if kind.__module__ == "builtins":
         return module.get(kind.__name__) is kind
     if not is_suspect:
-        return True
+        return kind.__module__ != "__main__" or kind.__qualname__.partition(".")[0] in module
     file = str(module.get("__file__"))
     is_installed = "-packages/" in file or kind.__module__.partition(".")[0] in sys.stdlib_module_names
     return is_installed and module.get(kind.__qualname__.partition(".")[0]) is not None

@@ -5,7 +5,6 @@ it runs inside a weak reference's callback, Python discards what it raises.
 """
 
 import queue
-import re
 import warnings
 from collections.abc import Iterator, MutableMapping
 from functools import partial
@@ -36,13 +35,13 @@ class Bell:
 
 
 class IgnoredWarnings:
-    """Ignores the warnings of the modules that match a pattern, from `begin` until `end`.
+    """Ignores all warnings from `begin` until `end`.
 
     `warnings.catch_warnings` would make Python forget which warnings it has shown, and so repeat the program's own.
     """
 
-    def __init__(self, modules: str = ".*") -> None:
-        self._filter = ("ignore", None, Warning, re.compile(modules), 0)
+    def __init__(self) -> None:
+        self._filter = ("ignore", None, Warning, None, 0)
         self._filters: list[Any] = []
 
     def begin(self) -> None:

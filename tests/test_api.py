@@ -14,7 +14,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import otel_train
-from otel_train import settings, span, step
+from otel_train import privacy, settings, span, step
 from tests.support import spans as record
 from tests.support.processes import report
 
@@ -174,7 +174,7 @@ def test_an_error_passes_untouched_and_leaves_its_type_and_frames_but_not_its_me
     assert failed.failed
     assert spans.one("step").failed
     assert failed["error.type"] == "ValueError"
-    assert __file__ in record.attributes(failed.raw["events"][0])["exception.stacktrace"]
+    assert privacy.public_path(__file__) in record.attributes(failed.raw["events"][0])["exception.stacktrace"]
     assert "secret" not in "".join(record.lines(traced.folder))
 
 

@@ -48,7 +48,7 @@ def until_sampled():
 def judge(name, scope):
     with otel_train.step(), otel_train.span("reward", attributes={{"saved": pathlib.Path.cwd()}}):
         exec(compile({COMPLETION!r}, name, "exec"), scope)
-for name in ("<string>", "<jane_doe's answer>", "jane_doe_solution.py"):
+for name in ("<string>", "<jane_doe's answer>", "jane_doe_solution.py", "/nowhere/solution.py"):
     for scope in ({{"until_sampled": until_sampled}}, globals()):
         with contextlib.suppress(ValueError):
             judge(name, scope)

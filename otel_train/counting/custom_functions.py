@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 
 from otel_train import passive
-from otel_train.counting.operators import multiplies_matrices
+from otel_train.counting.operators import FORMULAS, multiplies_matrices
 
 # These move, gather or normalise tensors, or only mark a place in the graph.
 _KNOWN_TO_BE_LIGHT = (
@@ -18,11 +18,26 @@ _KNOWN_TO_BE_LIGHT = (
     "deepspeed.runtime.zero.parameter_offload",
 )
 _PLAIN_PACKAGES = ("torch", "math", "builtins", "typing", "operator", "functools")
-_WAYS_OUT_OF_TORCH = ("numpy", "data_ptr", "ops", "__dlpack__", "apply", "backward", "compile")
+_WAYS_OUT_OF_TORCH = ("numpy", "data_ptr", "ops", "__dlpack__", "apply", "compile")
 
 
 def is_checkpoint(function: type) -> bool:
-    return function.__module__ == "torch.utils.checkpoint"
+    """Return whether its backward makes a graph and runs through that, as re-entrant checkpointing does."""
+    owner = passive.owner_of(function, "backward")
+    backward = passive.function_behind(getattr(owner.__dict__["backward"], "__func__", None)) if owner else None
+    return backward is not None and "autograd" in passive.undecorated(backward).__code__.co_names
+
+
+@functools.lru_cache(maxsize=1024)
+def has_matmul(code: CodeType) -> bool:
+    """Return whether the function's own lines have an `@`, or name one of torch's matmuls."""
+    return any(
+        _is_operator(item) or (item.opcode in dis.hasname and item.argval in FORMULAS) for item in _instructions(code)
+    )
+
+
+def _is_operator(instruction: dis.Instruction) -> bool:
+    return instruction.argrepr in ("@", "@=") or "MATRIX" in instruction.opname
 
 
 @functools.lru_cache(maxsize=256)
@@ -55,7 +70,7 @@ def _is_plain(value: object, seen: set[int]) -> bool:
 def _is_plain_function(function: FunctionType, seen: set[int]) -> bool:
     for instruction in _instructions(function.__code__):
         name = instruction.argval if instruction.opcode in dis.hasname else ""
-        is_matmul = instruction.argrepr in ("@", "@=") or "MATRIX" in instruction.opname or multiplies_matrices(name)
+        is_matmul = _is_operator(instruction) or multiplies_matrices(name)
         if is_matmul or name in _WAYS_OUT_OF_TORCH or instruction.opname == "IMPORT_NAME":
             return False
         if instruction.opname == "LOAD_GLOBAL" and not _is_plain(function.__globals__.get(name), seen):

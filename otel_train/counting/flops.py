@@ -44,6 +44,7 @@ class Cost:
     # What a call must run for the cost to hold: the size of each linear layer but the head, by id, and their sum.
     linear_sizes: dict[int, int] = field(default_factory=dict)
     linear_weights: int = 0
+    input_learns: bool = False  # Whether the first of those layers is taken to pass a gradient back.
 
 
 class Load:

@@ -5,10 +5,11 @@ and so does a kernel that torch did not write.
 """
 
 import functools
+import gc
 import math
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -50,19 +51,34 @@ class NodeRanges(Generic[T]):
         return self._entries[index][1] if index >= 0 and number < self._entries[index][0] else None
 
 
-def nodes_behind(outputs: Iterable[Any]) -> list[Any]:
-    """Return the nodes that a backward pass from these tensors will run, nearest first, and stop past MAX_NODES."""
+def nodes_behind(outputs: Iterable[Any], ends_walk: Callable[[int], object] | None = None) -> list[Any]:
+    """Return the nodes that a backward pass from these tensors will run, nearest first, and stop past MAX_NODES.
+
+    A node is left out, with all that lies only behind it, if `ends_walk` holds of its number.
+    """
     nodes = [output.grad_fn if isinstance(output, torch.Tensor) else output.node for output in outputs]
     nodes = [node for node in dict.fromkeys(nodes) if node is not None]
     seen = set(nodes)
+    nodes = [node for node in nodes if ends_walk is None or not ends_walk(node._sequence_nr())]
     for node in nodes:
         if len(nodes) > MAX_NODES:
             break
         for source, _ in node.next_functions:
             if source is not None and source not in seen:
                 seen.add(source)
-                nodes.append(source)
+                if ends_walk is None or not ends_walk(source._sequence_nr()):
+                    nodes.append(source)
     return nodes
+
+
+def with_collector_paused(walk: Callable[..., T], *args: Any) -> T:
+    """A walk makes an object for each node and then frees them all, which would set off collections for nothing."""
+    restore = gc.enable if gc.isenabled() else gc.disable
+    try:
+        gc.disable()
+        return walk(*args)
+    finally:
+        restore()
 
 
 def is_checkpoint(node: Any) -> bool:

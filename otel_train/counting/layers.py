@@ -1,15 +1,21 @@
 """Walks a torch module's layers and weights. A module's own methods for that may be the user's, so none is called."""
 
 import math
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 from otel_train.passive import declares, fields, package_of, stored
 
 
+def holder_of(module: Any) -> Any:
+    """Return the module that holds this one's layers and weights. That is itself, unless `torch.jit.trace` made it."""
+    return fields(module).get("_actual_script_module", module)
+
+
 def children(module: Any) -> dict[str, Any]:
     """Return its layers by name. One that is listed twice is there twice."""
-    return {name: child for name, child in fields(module)["_modules"].items() if child is not None}
+    return {name: child for name, child in fields(holder_of(module)).get("_modules", {}).items() if child is not None}
 
 
 def all_layers(module: Any) -> list[Any]:
@@ -24,7 +30,8 @@ def all_layers(module: Any) -> list[Any]:
 
 
 def own_weights(module: Any) -> dict[str, Any]:
-    return {name: weight for name, weight in fields(module)["_parameters"].items() if weight is not None}
+    weights = fields(holder_of(module)).get("_parameters", {})
+    return {name: weight for name, weight in weights.items() if weight is not None}
 
 
 def named_weights(module: Any) -> Iterator[tuple[str, Any]]:
@@ -42,12 +49,22 @@ def all_weights(module: Any) -> Iterator[Any]:
     return (weight for _, weight in named_weights(module))
 
 
+def plain(tensor: Any) -> Any:
+    """Return the tensor or, if its class is not torch's, a stand-in with its shape and no storage."""
+    if package_of(type(tensor)) == "torch":
+        return tensor
+    torch = sys.modules["torch"]
+    base = torch.Tensor
+    dtype, needs_gradient = base.dtype.__get__(tensor), base.requires_grad.__get__(tensor)
+    return torch.empty(base.size(tensor), dtype=dtype, device="meta", requires_grad=needs_gradient)
+
+
 def shape_of(weight: Any) -> tuple[int, ...]:
     """Return the whole weight's shape, also where ZeRO-3 or quantisation holds it in another."""
     if is_lazy(weight):
         return (0,)
     packed = stored(fields(weight).get("quant_state"), "shape")
-    return tuple(fields(weight).get("ds_shape") or packed or weight.shape)
+    return tuple(fields(weight).get("ds_shape") or packed or plain(weight).shape)
 
 
 def size_of(weight: Any) -> int:
@@ -66,7 +83,7 @@ def is_training(module: Any) -> bool:
 
 def is_adapter(layer: Any) -> bool:
     """Return whether this is one of PEFT's layers, which wrap a base layer."""
-    return "base_layer" in fields(layer)["_modules"] and package_of(type(layer)) == "peft"
+    return package_of(type(layer)) == "peft" and "base_layer" in children(layer)
 
 
 def is_transformers_model(module: Any) -> bool:

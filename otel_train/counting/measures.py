@@ -16,6 +16,7 @@ import numpy as np
 from otel_train import names
 from otel_train.counting import flops, tokens
 from otel_train.counting.flops import Cost, Lengths, Load, Unit
+from otel_train.counting.layers import plain
 from otel_train.counting.models import Model
 from otel_train.devices.readback import Late
 from otel_train.passive import entries, is_a, library_attribute
@@ -32,7 +33,7 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _is_matrix(value: Any) -> bool:
-    return _is_tensor(value) and value.ndim == 2 and not value.is_nested
+    return _is_tensor(value) and (tensor := plain(value)).ndim == 2 and not tensor.is_nested
 
 
 def unknown(model: Model, reason: str) -> str:
@@ -93,7 +94,7 @@ class Pass:
         inputs = entries(args[0]) if args else {}
         inputs.update(kwargs)
         given: list[Any] = [inputs.get("input_ids"), *args[:1]]
-        ids: Any = next((value for value in given if _is_matrix(value) and not value.is_floating_point()), None)
+        ids: Any = next((value for value in given if _is_matrix(value) and not plain(value).is_floating_point()), None)
         if ids is None:
             inputs.pop("input_ids", None)
             ids = inputs.get("inputs_embeds")
@@ -108,7 +109,7 @@ class Pass:
         mask = inputs.get("attention_mask")
         if mask is not None and not _is_matrix(mask) and inputs.get("position_ids") is None:
             return None  # A mask in any other form hides which tokens are real.
-        return cls(model, ids.shape, inputs, read)
+        return cls(model, plain(ids).shape, inputs, read)
 
     def _get(self, key: str) -> tokens.Array | None:
         return self._late[key].get() if key in self._late else None

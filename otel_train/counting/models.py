@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from itertools import chain, repeat
 from operator import methodcaller
+from types import FunctionType
 from typing import Any
 from weakref import ref
 
@@ -12,6 +13,7 @@ from otel_train.counting.layers import (
     all_layers,
     all_weights,
     children,
+    holder_of,
     is_adapter,
     is_lazy,
     is_transformers_model,
@@ -21,7 +23,17 @@ from otel_train.counting.layers import (
 )
 from otel_train.counting.structure import UncountableError, cost_of, head_of, option_of
 from otel_train.devices import backends
-from otel_train.passive import LIBRARIES, declares, fields, library_attribute, owner_of, package_of, stored
+from otel_train.passive import (
+    LIBRARIES,
+    declares,
+    fields,
+    function_behind,
+    library_attribute,
+    owner_of,
+    package_of,
+    stored,
+    undecorated,
+)
 from otel_train.signal_safe import WeakMap
 
 _WRAPPERS = {
@@ -39,7 +51,7 @@ NEGLIGIBLE = 0.01  # The share of a model's weights that may go uncounted.
 
 def unwrap(module: Any) -> Any:
     """Return the model inside any wrappers for compiling or for data parallelism."""
-    while (name := _WRAPPERS.get(type(module).__name__, "_orig_mod")) in (inner := fields(module)["_modules"]):
+    while (name := _WRAPPERS.get(type(module).__name__, "_orig_mod")) in (inner := children(module)):
         module = inner[name]
     return module
 
@@ -52,7 +64,7 @@ class Model:
         self._model = ref(model)
         self.name = type(model).__name__
         # Not the weights: FSDP2 and .to() put others in their place, and a deleted model's must be freed.
-        self._layers = [ref(layer) for layer in layers if own_weights(layer)]
+        self._layers = [ref(holder_of(layer)) for layer in layers if own_weights(layer)]
         self._adapter = next((ref(layer) for layer in layers[1:] if is_adapter(layer)), lambda: None)
         self.module_ids = frozenset(map(id, layers))
         self._costs: dict[object, Cost | str] = {}
@@ -72,7 +84,10 @@ class Model:
         self.is_shell = not self.is_pretrained and any(map(_is_pretrained, layers))
         if self.is_shell and _own_parameters(model) > NEGLIGIBLE * self.parameters:
             mark_parts(model)
-        self.is_stock = self.is_pretrained and all(map(_is_stock, set(map(type, layers))))
+        has_no_storage = all(
+            weight.is_meta for weight in weights
+        )  # It does no arithmetic, and stands for its structure.
+        self.is_stock = self.is_pretrained and (all(map(_is_stock, layers)) or has_no_storage)
         # For any other model: the kinds of call in which a count of operators has agreed with its structure.
         self.checked_calls: set[object] = set()
         self.is_spread = len(set(stored(whole, "hf_device_map", {}).values())) > 1
@@ -119,18 +134,18 @@ class Model:
         layer = self._adapter()
         return layer is not None and (layer.disable_adapters or "ref" in layer.active_adapters)
 
-    def cost(self, *, backward: bool = False) -> Cost | str:
+    def cost(self, *, backward: bool = False, input_learns: bool = False) -> Cost | str:
         """The cost as the model is set up now, or the reason that there is none.
 
         Only with `backward` is that part up to date, since it takes a look at every weight.
         """
         layer = self._adapter()
         adapters = layer is not None and (layer.disable_adapters, layer.merged, *layer.active_adapters)
-        key = adapters, backward and self.trained()
+        key = adapters, backward and self.trained(), input_learns
         if key not in self._costs:
             if len(self._costs) > 16:
                 self._costs.clear()
-            self._costs[key] = self._read_cost()
+            self._costs[key] = self._read_cost(input_learns)
         return self._costs[key]
 
     @property
@@ -138,7 +153,7 @@ class Model:
         """Why the cost should not be believed yet, or None if it may be."""
         return None if self.is_stock or self.checked_calls else UNCHECKED
 
-    def _read_cost(self) -> Cost | str:
+    def _read_cost(self, input_learns: bool) -> Cost | str:
         model = self._model()
         if self.is_lazy:
             return "the model has lazy layers that have not run yet"
@@ -147,7 +162,7 @@ class Model:
         if self.is_spread:
             return SPREAD
         try:
-            return cost_of(model)
+            return cost_of(model, input_learns=input_learns)
         except UncountableError as error:
             return str(error)
 
@@ -183,8 +198,19 @@ def _has_head(whole: Any) -> bool:
     return head_of(whole) is not None or stored(whole, "base_model_prefix") in children(whole)
 
 
-def _is_stock(kind: type) -> bool:
-    return package_of(owner_of(kind, "forward")) in _STOCK
+def _is_stock(layer: Any) -> bool:
+    """Return whether its call runs only known libraries' layers, with no function or hook of the user's put in."""
+    if (owner := owner_of(type(layer), "forward")) is None or package_of(owner) not in _STOCK:
+        return False
+    own = fields(layer)
+    hooks = [*own.get("_forward_hooks", {}).values(), *own.get("_forward_pre_hooks", {}).values()]
+    callables = [owner.__dict__["forward"], own.get("forward"), own.get("_loss_function"), *hooks]
+    return all(_is_installed(undecorated(found)) for found in map(function_behind, callables) if found is not None)
+
+
+def _is_installed(function: FunctionType) -> bool:
+    package = str(function.__globals__.get("__name__")).partition(".")[0]
+    return package in _STOCK or "-packages/" in function.__code__.co_filename
 
 
 def _is_embedding(layer: Any) -> bool:

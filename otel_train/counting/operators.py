@@ -5,6 +5,7 @@ Each formula takes the result, and then the function's own arguments under torch
 
 import math
 import re
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -79,14 +80,14 @@ def _grouped_matmul(result: Any, input: Any, mat2: Any, *_: Any, **__: Any) -> F
     return matmul(result.numel() // groups, input.shape[-1], input.requires_grad, mat2.requires_grad)
 
 
-def _einsum(result: Any, equation: str, *operands: Any) -> Flops:
+def _einsum(result: Any, equation: str, *operands: Any, **_: Any) -> Flops:
     if len(operands) == 1 and isinstance(operands[0], list | tuple):
         operands = tuple(operands[0])
     inputs, arrow, output = equation.replace(" ", "").partition("->")
     if len(operands) == 1:
         return Flops()
-    if len(operands) > 2 or (arrow and "..." in inputs and "..." not in output):
-        raise UncountableError("the cost of an `einsum` depends on the order in which torch contracts it")
+    if arrow and "..." in inputs and "..." not in output:
+        raise UncountableError("there is no formula for an `einsum` that sums over an ellipsis")
     left, right = map(_sizes_by_label, inputs.split(","), operands)
     inner = math.prod(min(left[label], right[label]) for label in left.keys() & right.keys() - set(output))
     needs_gradient = (operand.requires_grad for operand in operands)
@@ -176,10 +177,18 @@ def _triangular_solve(result: Any, matrix: Any, *_: Any, **__: Any) -> Flops:
     return Flops(0, 2 * result.numel() * matrix.shape[-1] * matrix.requires_grad)
 
 
-def most_flops_of(result: Any, matrix: Any, *_: Any, **__: Any) -> int:
-    """Return a ceiling on the work, forward and backward, of one of the functions in UNCOUNTED."""
-    result = result[0] if isinstance(result, tuple) else result
-    return int(_MATMULS_IN_A_DECOMPOSITION * 2 * max(result.numel(), matrix.numel()) * matrix.shape[-1])
+def most_flops_of(name: str, result: Any, *args: Any) -> int:
+    """Return a ceiling on the work, forward and backward, of a function in UNCOUNTED or a long `einsum`."""
+    result = result[0] if isinstance(result, list | tuple) else result
+    if name == "einsum":
+        operands = args[1] if isinstance(args[1], list | tuple) else args[1:]
+        labels = args[0].replace(" ", "").partition("->")
+        sizes = ChainMap(*map(_sizes_by_label, labels[0].split(","), operands))
+        inner = math.prod(size for label, size in sizes.items() if label not in labels[2])
+        return sum(matmul(result.numel(), inner * len(operands), True, True))
+    if name == "cdist":
+        return sum(matmul(result.numel(), args[0].shape[-1], result.requires_grad, result.requires_grad))
+    return matmul(max(result.numel(), args[0].numel()), args[0].shape[-1]).forward * _MATMULS_IN_A_DECOMPOSITION
 
 
 # Their work depends on an algorithm that torch chooses. They may be left out only if it is sure to be negligible.

@@ -47,9 +47,10 @@ class UncountableError(Exception):
     """The message says which part cannot be counted."""
 
 
-def cost_of(model: Any) -> Cost:
+def cost_of(model: Any, *, input_learns: bool = False) -> Cost:
+    """With `input_learns`, the embedded tokens need a gradient even if no weight below does, as a soft prompt does."""
     walk = _Walk(model)
-    walk.module(model, "", Per.TOKEN, needs_gradient=False)
+    walk.module(model, "", Per.TOKEN, needs_gradient=input_learns)
     if not walk.layers or not walk.embeds:
         raise UncountableError("no embedding and attention modules were found in the model")
     if walk.has_source and not any(unit.per is Per.SOURCE_PAIR for unit in walk.cost.forward):
@@ -145,6 +146,7 @@ class _Walk:
             raise UncountableError(f"{type(layer).__name__} computes its weight")
         self.matmul(size, own_weights(layer).get("weight", stored(layer, "weight")), per, needs_gradient)
         if per is not Per.HEAD_POSITION:  # A fused loss multiplies by the head's weight without calling the head.
+            self.cost.input_learns |= needs_gradient and not self.cost.linear_sizes
             self.cost.linear_sizes[id(layer)] = size
             self.cost.linear_weights += size
         return needs_gradient or _trainable(layer)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from otel_train.devices import backends
 from otel_train.faults import pass_on_interruption
-from otel_train.passive import declares, owner_of, package_of
+from otel_train.passive import declares, is_a, owner_of, package_of
 
 
 class NotReadError(Exception):
@@ -79,6 +79,9 @@ class Readback:
             return self._read(tensor, may_touch_device)
 
     def _read(self, tensor: Any, may_touch_device: bool) -> Late:
+        torch = sys.modules["torch"]
+        if is_a(tensor, torch.Tensor) and package_of(type(tensor)) != "torch":
+            tensor = torch.Tensor.detach(tensor)  # This gives a plain tensor, whose methods are not the user's.
         tensor = tensor.detach() if tensor.requires_grad else tensor
         if declares(tensor, "placements"):
             if not all(placement.is_replicate() for placement in tensor.placements):

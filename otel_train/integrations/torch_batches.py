@@ -32,6 +32,7 @@ class MicroBatch:
         self.backward: Span | None = None
         self.backward_flops = 0
         self.loss_node = 0  # Counted from the first node.
+        self.loss_flops = 0  # Of matmuls between the last call and the loss, in a training that has any.
         self.is_counted = False
         self.found: list[int] | str | None = None  # Once it has ended: its FLOPs, or why there are none.
 
@@ -43,7 +44,12 @@ class MicroBatch:
         return self._context, self._own_outline()
 
     def _own_outline(self) -> int:
-        return hash((self.backward is not None, self.loss_node, *(call.outline() for call in self.calls)))
+        return hash(
+            (self.backward is not None, self.loss_node, self.loss_flops, *(call.outline() for call in self.calls))
+        )
+
+    def numbers(self) -> list[int]:
+        return [number for call in self.calls for number in call.numbers]
 
     def spans(self) -> list[Span]:
         return [call.span for call in self.calls] + ([self.backward] if self.backward is not None else [])
@@ -64,15 +70,22 @@ class MicroBatch:
 @dataclass
 class _Count:
     flops: list[int]
+    numbers: list[int | None]  # None where two counts had different numbers and agreed all the same.
     times: int = 1
     is_erratic: bool = False
+
+    def fits(self, numbers: list[int]) -> bool:
+        return all(own is None or own == other for own, other in zip(self.numbers, numbers, strict=True))
+
+    def agrees(self, flops: list[int]) -> bool:
+        return math.isclose(sum(flops), sum(self.flops), rel_tol=NEGLIGIBLE / 2)
 
 
 class Counts:
     """The counts of one training, by outline."""
 
     def __init__(self) -> None:
-        self._known: dict[object, _Count] = {}
+        self._known: dict[object, list[_Count]] = {}
         self._due: dict[object, float] = {}  # For each opening that has been seen, the step at which to count it.
         self._made = 0
         self._first_step: int | None = None
@@ -89,8 +102,8 @@ class Counts:
     def ended(self, batch: MicroBatch, step: int) -> None:
         """Learn from the micro-batch if it was counted, and settle its FLOPs."""
         if batch.is_counted:
-            self._add(batch.outline(), batch.counted_flops())
-        count, opening = self._known.get(batch.outline()), batch.opening()
+            self._add(batch)
+        count, opening = self._count_for(batch), batch.opening()
         if len(self._due) < _MAX_OPENINGS or opening in self._due:
             if count is None or count.times < 2:
                 self._due[opening] = step
@@ -98,13 +111,20 @@ class Counts:
                 self._due[opening] = _RECOUNT_FACTOR * step
         batch.found = self.flops_of(batch)
 
-    def _add(self, outline: object, flops: list[int]) -> None:
+    def _count_for(self, batch: MicroBatch) -> _Count | None:
+        numbers = batch.numbers()
+        return next((count for count in self._known.get(batch.outline(), ()) if count.fits(numbers)), None)
+
+    def _add(self, batch: MicroBatch) -> None:
         self._made += 1
-        if (count := self._known.get(outline)) is None:
-            self._known[outline] = _Count(flops)
+        flops, numbers, alike = batch.counted_flops(), batch.numbers(), self._known.setdefault(batch.outline(), [])
+        count = self._count_for(batch) or next((count for count in alike if count.agrees(flops)), None)
+        if count is None:
+            alike.append(_Count(flops, [*numbers]))
         else:
+            count.numbers = [own if own == other else None for own, other in zip(count.numbers, numbers, strict=True)]
             count.times += 1
-            count.is_erratic |= not math.isclose(sum(flops), sum(count.flops), rel_tol=NEGLIGIBLE / 2)
+            count.is_erratic |= not count.agrees(flops)
 
     def flops_of(self, batch: MicroBatch) -> list[int] | str:
         """Return one figure for each of its spans, or why there are none."""
@@ -112,7 +132,7 @@ class Counts:
             return batch.found
         if batch.is_counted:
             return batch.counted_flops()
-        count = self._known.get(batch.outline())
+        count = self._count_for(batch)
         if count is None or count.times < 2:
             return _NOT_COUNTED
         return _ERRATIC if count.is_erratic else count.flops

@@ -1,26 +1,27 @@
 """One call of a model, with the signs of how much work it did that every call shows at next to no cost."""
 
-from collections.abc import Iterator
+import sys
+import traceback
+from types import CodeType
 from typing import Any
 
-import numpy as np
 import torch
 
+from otel_train import faults
 from otel_train.counting import graph
 from otel_train.counting.flops import Cost
-from otel_train.counting.layers import is_training
+from otel_train.counting.layers import is_training, own_weights, size_of
 from otel_train.counting.measures import Pass
 from otel_train.counting.models import NEGLIGIBLE, UNCHECKED, Model
+from otel_train.integrations import torch_inputs
 from otel_train.integrations.patching import Call
 from otel_train.integrations.torch_counter import OperatorCounter
 from otel_train.integrations.torch_state import thread
-from otel_train.passive import contents, fields, is_a
+from otel_train.passive import is_a
 from otel_train.tracing.eager import never_compiled
 from otel_train.tracing.span import Span
 
-_MAX_ITEMS = 256  # That are looked at in a list.
-_SCALARS = (bool, int, float, str)
-_ONLY_SCALES_THE_LOSS = "num_items_in_batch"
+_PLUMBING = ("otel_train.", "torch.")
 
 
 class ModelCall:
@@ -35,21 +36,35 @@ class ModelCall:
         self.learns = learns
         self.is_shell = is_shell  # Whether it is measured through the calls of the models inside it.
         self.inputs: object = None  # Described only in a training that needs a count of operators.
+        self.numbers: list[int] = []
+        self.caller: CodeType | None = None  # Noted only in a call that is counted.
         self.counter: OperatorCounter | None = None  # Set if this call is the one that puts it in force.
         self.first_node = self.nodes = 0  # Of the autograd graph.
         self.has_returned = False
-        self.counted_flops = self.cost_before = 0
+        self.counted_flops = self._flops_before = self._nanoseconds_before = 0
         self._cost = measured.cost if measured is not None and isinstance(measured.cost, Cost) else Cost()
         self._linear_weights = 0  # Summed over the calls of linear layers.
-        self._layer_inputs = 0  # Likewise, the elements of each layer's first argument.
+        self._foreign_weights = 0  # Likewise, of layers that are no part of the model, as when a hook runs one.
+        self._input_learns = False  # Whether the first linear layer's input needed a gradient.
+        self._layer_inputs = 0  # Summed over all layers' calls: the elements of one's first argument.
         self._outer: ModelCall | None = None
 
     def describe_inputs(self, call: Call) -> None:
-        """Note all that the caller has given which may decide the work: shapes, and numbers such as a depth."""
-        given = [*call.args[1:], *(value for name, value in call.kwargs.items() if name != _ONLY_SCALES_THE_LOSS)]
-        described = [hash(value) if type(value) in _SCALARS else _shapes_in(value) for value in given]
-        trained = self.learns and self.model.trained()
-        self.inputs = hash((id(self.model), trained, is_training(call.instance), *call.kwargs, *described))
+        shapes, self.numbers = torch_inputs.describe(call)
+        self.inputs = hash((id(self.model), self.learns and self.model.trained(), is_training(call.instance), shapes))
+
+    def count_with(self, counter: OperatorCounter) -> None:
+        """Have its operators counted, unless it is inside a call that has them counted already."""
+        if thread.counter is None:
+            self._flops_before, self._nanoseconds_before = counter.flops, counter.nanoseconds
+            self.counter, self.caller = counter, _calling_code()
+
+    def settle_count(self) -> int:
+        """Take what the counter has found during the call, and return the nanoseconds that counting has cost."""
+        if self.counter is None:
+            return 0
+        self.counted_flops = self.counter.flops - self._flops_before
+        return self.counter.nanoseconds - self._nanoseconds_before
 
     def outline(self) -> object:
         """Return what two calls must share before the count of one is believed of the other."""
@@ -70,10 +85,25 @@ class ModelCall:
 
     @never_compiled
     def layer_runs(self, layer: Any, args: tuple[Any, ...]) -> None:
-        self._linear_weights += self._cost.linear_sizes.get(id(layer), 0)
+        """It is called from outside any hook, so it guards itself."""
+        try:
+            self._note_layer(layer, args)
+        except Exception as error:
+            faults.report("Following a model's layers", error)
+
+    def _note_layer(self, layer: Any, args: tuple[Any, ...]) -> None:
+        size = self._cost.linear_sizes.get(id(layer))
+        if size is None and id(layer) not in self.model.module_ids:
+            with torch._C.DisableTorchFunction():
+                self._foreign_weights += sum(map(size_of, own_weights(layer).values()))
+        elif size is not None:
+            if not self._linear_weights and args and type(args[0]) is torch.Tensor:
+                with torch._C.DisableTorchFunction():
+                    self._input_learns = args[0].requires_grad
+            self._linear_weights += size
         if self.inputs is not None:
             with torch._C.DisableTorchFunction():
-                self._layer_inputs += args[0].numel() if args and is_a(args[0], torch.Tensor) else 1
+                self._layer_inputs += torch.Tensor.numel(args[0]) if args and is_a(args[0], torch.Tensor) else 1
                 if thread.counter is not None:
                     thread.counter.layer_runs(layer)
 
@@ -83,9 +113,13 @@ class ModelCall:
             return
         expected, ran = self._cost.linear_weights, self._linear_weights
         is_out_of_sight = ran < expected and (may_be_compiled or not ran) and not self.model.drops_layers
-        if abs(ran - expected) > NEGLIGIBLE * expected and not is_out_of_sight:
+        if self._foreign_weights > NEGLIGIBLE * expected:
+            self.measured.cost = "it runs layers that are no part of it"
+        elif abs(ran - expected) > NEGLIGIBLE * expected and not is_out_of_sight:
             self.measured.cost = "it skips some of its layers, or runs some more than once"
-        elif not self.model.is_stock:
+        elif self._input_learns and not self._cost.input_learns:
+            self.measured.cost = self.model.cost(backward=True, input_learns=True)
+        if not self.model.is_stock:
             self.measured.doubt = None if self._kind() in self.model.checked_calls else UNCHECKED
 
     @property
@@ -103,26 +137,7 @@ class ModelCall:
         return self.learns, self.nodes, self._cost.linear_weights
 
 
-def _shapes_in(value: Any, depth: int = 4) -> object:
-    if is_a(value, torch.Tensor):
-        return graph.next_node_number() if value.is_nested else (tuple(value.shape), value.requires_grad)
-    if is_a(value, np.ndarray):
-        return np.ndarray.__dict__["shape"].__get__(value)
-    if not depth or type(value) in _SCALARS or is_a(value, torch.nn.Module):
-        return None
-    items = contents(value) or list(fields(value).values())
-    return len(items), *(_shapes_in(item, depth - 1) for item in items[:_MAX_ITEMS])
-
-
-def tensors_in(value: Any, depth: int = 4) -> Iterator[Any]:
-    """Yield the tensors in nested lists and dicts."""
-    if is_a(value, torch.Tensor):
-        yield value
-    elif depth:
-        for item in contents(value)[:_MAX_ITEMS]:
-            yield from tensors_in(item, depth - 1)
-
-
-def batch_of(call: Call) -> Any:
-    """Return the first tensor that the model is given, or None."""
-    return next(tensors_in([call.args[1:], call.kwargs]), None)
+def _calling_code() -> CodeType:
+    """Return the code of the function that has called the model."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next(frame.f_code for frame in frames if not str(frame.f_globals.get("__name__")).startswith(_PLUMBING))

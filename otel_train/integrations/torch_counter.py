@@ -8,7 +8,7 @@ import functools
 import sys
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -17,22 +17,22 @@ from torch.overrides import TorchFunctionMode
 from otel_train import passive
 from otel_train.clock import clock
 from otel_train.counting import graph
-from otel_train.counting.layers import own_weights
+from otel_train.counting.layers import own_weights, plain
 from otel_train.counting.models import NEGLIGIBLE
 from otel_train.counting.operators import FORMULAS, UNCOUNTED, most_flops_of, multiplies_matrices
 from otel_train.counting.structure import UncountableError
 from otel_train.faults import pass_on_interruption
+from otel_train.integrations.torch_detours import COMPILED, DYNAMO, SCRIPTED, Detours
 from otel_train.integrations.torch_state import thread
-from otel_train.signal_safe import IgnoredWarnings
 from otel_train.tracing.eager import never_compiled
 
-COMPILED = "compiled code hides its operators"
+TRANSFORMED = "it ran under a torch.func transform"  # vmap hides a dimension.
 TOO_COSTLY = "counting a step's operators would hold the step up"
 
 _MAX_NANOSECONDS = 70_000_000  # In a step. Walking the graph of the last micro-batch comes on top.
+_LAYER_NANOSECONDS = 5_000  # The least that a layer's call takes more, with the Python functions of torch's in it.
 _DETOUR_NANOSECONDS = 2_000  # The least that a call's way into the mode takes. It is in torch, where we cannot time it.
-_DYNAMO = "torch._dynamo.eval_frame"
-_EXPORTS = ("numpy", "data_ptr", "__dlpack__")
+_EXPORTS = ("numpy", "data_ptr")
 _LIGHT_NAMESPACES = ("aten", "prims", "profiler", "c10d", "_c10d_functional", "c10d_functional", "fsdp", "torchvision")
 
 
@@ -57,9 +57,7 @@ class OperatorCounter(TorchFunctionMode):  # type: ignore[misc]
         self._unread: dict[int, int] = {}  # The sizes of frozen matrices whose layers have run, by id.
         self._matrix_sizes = 0
         self._left_out: Counter[str] = Counter()  # The most FLOPs that each function with no formula can have taken.
-        self._swaps: list[tuple[Any, str, Any]] = []
-        # A warning names the line that called torch, which is now one of ours. The first step has shown it already.
-        self._warnings = IgnoredWarnings(rf"{__name__}|torch\.overrides|torch\.nn\.functional")
+        self._detours = Detours(self, _give_up_here)
 
     @property
     def nanoseconds(self) -> int:
@@ -74,25 +72,18 @@ class OperatorCounter(TorchFunctionMode):  # type: ignore[misc]
         self._timed_nanoseconds += nanoseconds
 
     def enter(self) -> None:
-        if any(frame.f_globals.get("__name__") == _DYNAMO for frame, _ in traceback.walk_stack(sys._getframe())):
+        if any(frame.f_globals.get("__name__") == DYNAMO for frame, _ in traceback.walk_stack(sys._getframe())):
             self.obstacle = COMPILED
         if self.obstacle is not None:
             return
         thread.counter = self
-        self._warnings.begin()
-        self._swap(torch.overrides, "has_torch_function", self._unseen_by)
-        self._swap(torch.cuda.CUDAGraph, "replay", self._before_replay)
-        if (dynamo := sys.modules.get(_DYNAMO)) is not None:
-            self._swap(dynamo, "_callback_from_stance", self._before_compiled_code)
+        self._detours.put_in_place()
         torch._C._push_on_torch_function_stack(self)
 
     def leave(self) -> None:
         """Undo all that `enter` did. It may be called again, as after a signal's handler has interrupted it."""
         is_off = self._come_off_the_stack() or not self.running
-        while self._swaps:
-            setattr(*self._swaps[-1])
-            del self._swaps[-1]
-        self._warnings.end()
+        self._detours.take_away()
         if is_off:
             thread.counter = None
 
@@ -132,46 +123,12 @@ class OperatorCounter(TorchFunctionMode):  # type: ignore[misc]
             torch._C._push_on_torch_function_stack(mode)
         return True
 
-    def _swap(self, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
-        original = getattr(owner, name)
-        self._swaps.append((owner, name, original))
-        setattr(owner, name, wrap(original))
-
-    def _unseen_by(self, has_torch_function: Any) -> Any:
-        """torch's attention layers ask this. Told of a mode, they leave their fast path, and their results change."""
-
-        def as_if_absent(values: Any) -> Any:
-            was_there = self._come_off_the_stack()
-            answer = has_torch_function(values)
-            if was_there:
-                torch._C._push_on_torch_function_stack(self)
-            return answer
-
-        return as_if_absent
-
-    def _before_replay(self, replay: Any) -> Any:
-        def giving_up(cuda_graph: Any) -> Any:
-            if thread.counter is self:
-                self.give_up("a CUDA graph hides its operators")
-            return replay(cuda_graph)
-
-        return giving_up
-
-    def _before_compiled_code(self, callback_from_stance: Any) -> Any:
-        """Dynamo asks this as it enters compiled code, which under a mode it would compile again."""
-
-        def giving_up(callback: Any) -> Any:
-            if callback is not None and thread.counter is self:
-                self.give_up(COMPILED)
-            return callback_from_stance(callback)
-
-        return giving_up
-
     def layer_runs(self, layer: Any) -> None:
         """A frozen layer leaves no node in the graph, so the evidence for it is that torch reads its weights."""
         if self.obstacle is not None or passive.is_a(layer, torch.jit.ScriptModule):
-            self.give_up("TorchScript hides its operators")
+            self.give_up(SCRIPTED)
             return
+        self._timed_nanoseconds += _LAYER_NANOSECONDS
         for weight in own_weights(layer).values():
             if type(weight) is torch.nn.Parameter and sum(side > 1 for side in weight.shape) > 1:
                 self._matrix_sizes += weight.numel()
@@ -214,13 +171,19 @@ class OperatorCounter(TorchFunctionMode):  # type: ignore[misc]
                 self._unread.pop(id(operand), None)
         if passive.is_a(function, _OPERATOR_TYPES):
             name = _name_of_operator(function)
-        if (formula := FORMULAS.get(name)) is not None:
+        if not _is_of_interest(name, None):
+            return
+        result, args = _for_a_formula(result), _for_a_formula(args)
+        kwargs = {key: _for_a_formula(value) for key, value in kwargs.items()}
+        if torch._C._are_functorch_transforms_active():
+            raise UncountableError(TRANSFORMED)
+        if UNCOUNTED.fullmatch(name) or (name == "einsum" and len(_flattened(args)) > 3):
+            self._left_out[name] += most_flops_of(name, result, *args)
+        elif (formula := FORMULAS.get(name)) is not None:
             flops = formula(result, *args, **kwargs)
             self.flops += flops.forward
             self.noted.add(first_node, graph.next_node_number(), Noted(flops.backward))
-        elif UNCOUNTED.fullmatch(name):
-            self._left_out[name] += most_flops_of(result, *args, **kwargs)
-        elif name in _EXPORTS and _leaves_torch(name, args[0]):
+        elif name in _EXPORTS and _leaves_torch(args[0]):
             raise UncountableError(f"the model hands its tensors to code outside torch, by `{name}`")
         elif _is_heavy(name):
             raise UncountableError(f"there is no formula for `{name[:80]}`")
@@ -230,10 +193,15 @@ _OPERATOR_TYPES = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
 _is_heavy = functools.lru_cache(maxsize=4096)(multiplies_matrices)
 
 
+def _give_up_here(reason: str) -> None:
+    if thread.counter is not None:
+        thread.counter.give_up(reason)
+
+
 @functools.lru_cache(maxsize=4096)
 def _is_of_interest(name: str, kind: Any) -> bool:
     is_work = name in FORMULAS or multiplies_matrices(name) or UNCOUNTED.fullmatch(name) is not None
-    return is_work or name in _EXPORTS or issubclass(kind, _OPERATOR_TYPES)
+    return is_work or name in _EXPORTS or (kind is not None and issubclass(kind, _OPERATOR_TYPES))
 
 
 def _name_of_operator(operator: Any) -> str:
@@ -244,12 +212,25 @@ def _name_of_operator(operator: Any) -> str:
     return name.partition(".")[0]
 
 
-def _leaves_torch(export: str, tensor: Any) -> bool:
-    """Return whether a matrix is handed to another library. Sharding, in torch itself, only compares addresses."""
+def _leaves_torch(tensor: Any) -> bool:
+    """Return whether the model hands a matrix to another library.
+
+    Where torch itself asks, it compares addresses for sharding, or converts a cost matrix for SciPy and the like.
+    """
     frames = traceback.walk_stack(sys._getframe())
     caller = next(name for frame, _ in frames if (name := str(frame.f_globals.get("__name__"))) != __name__)
-    is_sharding = export == "data_ptr" and caller.startswith(("torch.", "deepspeed."))
-    return bool(tensor.is_floating_point()) and tensor.ndim > 1 and not is_sharding
+    return bool(tensor.is_floating_point()) and tensor.ndim > 1 and not caller.startswith(("torch.", "deepspeed."))
+
+
+def _for_a_formula(value: Any) -> Any:
+    """Return the value with each tensor in it made one that a formula can safely ask for its shape."""
+    if type(value) is tuple or type(value) is list:
+        return [_for_a_formula(item) for item in value]
+    if not passive.is_a(value, torch.Tensor):
+        return value
+    if (tensor := plain(value)).layout != torch.strided or tensor.is_nested:
+        raise UncountableError("it multiplies sparse or nested tensors")
+    return tensor
 
 
 def _flattened(values: Iterable[Any]) -> list[Any]:

@@ -9,7 +9,7 @@ import torch
 from otel_train import faults, names
 from otel_train.integrations import torch_streams
 from otel_train.integrations.patching import Around, Call, Hook, HookFunction, detail
-from otel_train.integrations.torch_calls import tensors_in
+from otel_train.integrations.torch_inputs import tensors_in
 from otel_train.integrations.torch_settings import settings
 from otel_train.integrations.torch_state import parallelism, thread
 from otel_train.tracing.eager import never_compiled

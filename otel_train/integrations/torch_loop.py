@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from otel_train import names
+from otel_train.counting.layers import plain
 from otel_train.counting.models import forget_models
 from otel_train.devices import backends
 from otel_train.integrations import patching
@@ -55,9 +56,9 @@ def backward(recorder: Recorder, call: Call) -> Around:
     outputs = contents(call.get(0, "t_outputs"))
     root = outputs[0].grad_fn if outputs and is_a(outputs[0], torch.Tensor) else None
     if _is_inside_backward():
-        if recorder.backward is not None and not is_grad:  # Re-entrant checkpointing.
-            work.recomputed(outputs)
-            with gradient_waits(recorder, root):
+        if recorder.backward is not None:  # Re-entrant checkpointing.
+            work.recomputed(outputs, contents(call.get(4, "inputs")))
+            with nullcontext() if is_grad else gradient_waits(recorder, root):
                 yield
         return
     if not is_grad:
@@ -92,7 +93,8 @@ def clip(recorder: Recorder, call: Call) -> Around:
 
 
 def _check(recorder: Recorder, what: str, value: Any) -> None:
-    if is_a(value, torch.Tensor) and value.numel() == 1 and value.is_floating_point() and recorder.on_training_thread():
+    is_one_float = is_a(value, torch.Tensor) and (tensor := plain(value)).numel() == 1 and tensor.is_floating_point()
+    if is_one_float and recorder.on_training_thread():
         recorder.should_be_finite(what, value)
 
 

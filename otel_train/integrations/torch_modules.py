@@ -28,7 +28,8 @@ from otel_train.counting.models import (
 from otel_train.integrations import patching
 from otel_train.integrations.patching import Around, Call, Hook, detail
 from otel_train.integrations.torch_calls import ModelCall
-from otel_train.integrations.torch_counter import COMPILED
+from otel_train.integrations.torch_counter import TRANSFORMED
+from otel_train.integrations.torch_detours import COMPILED
 from otel_train.integrations.torch_rollouts import rollouts
 from otel_train.integrations.torch_state import learner, parallelism, thread, unobserved
 from otel_train.integrations.torch_work import work
@@ -46,7 +47,6 @@ HOOKS: list[Hook] = []
 _MEASURED = phases_where(lambda phase: phase.model_calls is ModelCalls.COUNTED)
 _OBSERVED = _MEASURED + phases_where(lambda phase: phase.model_calls is ModelCalls.TRACED)
 _NO_WORK = phases_where(lambda phase: phase.model_calls is ModelCalls.IGNORED)
-_TRANSFORMED = "it ran under a torch.func transform"  # vmap hides the batch's dimension.
 
 _met: WeakMap[None] = WeakMap()
 
@@ -85,14 +85,14 @@ def install() -> None:
 
 @never_compiled
 def _module_registered(owner: Any, name: str, module: Any) -> None:
-    if not is_dynamo_compiling() and fields(owner)["_modules"].get(name) is not module:
+    if not is_dynamo_compiling() and fields(owner).get("_modules", {}).get(name) is not module:
         structure_changed(owner)
 
 
 @never_compiled
 def _parameter_registered(owner: Any, name: str, parameter: Any) -> None:
     """Sharding puts another weight under the same name at each step, which changes nothing that we keep."""
-    if not is_dynamo_compiling() and name not in fields(owner)["_parameters"]:
+    if not is_dynamo_compiling() and name not in fields(owner).get("_parameters", ()):
         structure_changed(owner)
 
 
@@ -221,7 +221,7 @@ def _pass_of(call: Call, model: Model, span: Span) -> Pass | None:
     """Where there is none to count, the span gets what can be said instead."""
     reason = None
     if torch._C._are_functorch_transforms_active():
-        reason = _TRANSFORMED
+        reason = TRANSFORMED
     elif model.is_piece and not model.is_lookup:
         reason = "it ran apart from its model"
     elif span.trace is not None and (measured := Pass.of(model, call.args[1:], call.kwargs, span.trace.read)):
@@ -244,7 +244,7 @@ def _is_replicated(call: Call) -> bool:
 def _obstacle(call: Call, model: Model) -> str | None:
     """Why the shapes of a step's operators would not give this model's FLOPs on one device."""
     if torch._C._are_functorch_transforms_active():
-        return _TRANSFORMED
+        return TRANSFORMED
     if "_orig_mod" in children(call.instance) or fields(call.instance).get("_compiled_call_impl") is not None:
         return COMPILED
     if _is_replicated(call) or model.is_spread:

@@ -6,7 +6,7 @@ time: fewer than are then learned from.
 
 from otel_train import names
 from otel_train.integrations.patching import Around, Call
-from otel_train.integrations.torch_calls import batch_of
+from otel_train.integrations.torch_inputs import batch_of
 from otel_train.integrations.torch_state import learner, unobserved
 from otel_train.tracing.recorder import Recorder
 from otel_train.tracing.span import Span

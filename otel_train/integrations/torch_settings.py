@@ -8,6 +8,7 @@ import torch
 
 from otel_train import names
 from otel_train.clock import clock
+from otel_train.counting.graph import with_collector_paused
 from otel_train.integrations import torch_graph
 from otel_train.tracing.recorder import Recorder
 from otel_train.tracing.span import Span
@@ -34,7 +35,7 @@ class Settings:
         """`root` is the graph's first node. Only a training's first graph is looked over."""
         self._passes += 1
         if self._passes == 1 and root is not None:
-            self._graph_shape = torch_graph.slow_shape(root)
+            self._graph_shape = with_collector_paused(torch_graph.slow_shape, root)
         if torch.is_anomaly_enabled():
             span.set_attribute(names.SETTING, names.DETECT_ANOMALY)
         elif self._blocks_on_launch and recorder.timing.device.type == "cuda":

@@ -3,7 +3,7 @@
 from otel_train import names, privacy
 from otel_train.integrations import torch_guards
 from otel_train.integrations.patching import Around, Call, Hook
-from otel_train.integrations.torch_counter import COMPILED
+from otel_train.integrations.torch_detours import COMPILED
 from otel_train.integrations.torch_work import work
 from otel_train.tracing.recorder import Recorder
 from otel_train.tracing.span import Span

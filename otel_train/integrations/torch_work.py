@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,10 +11,12 @@ from otel_train.clock import clock
 from otel_train.counting import graph
 from otel_train.counting.models import NEGLIGIBLE, Model
 from otel_train.counting.structure import UncountableError
+from otel_train.integrations import torch_backward
 from otel_train.integrations.patching import Call
 from otel_train.integrations.torch_batches import Counts, MicroBatch
-from otel_train.integrations.torch_calls import ModelCall, batch_of
-from otel_train.integrations.torch_counter import TOO_COSTLY, OperatorCounter
+from otel_train.integrations.torch_calls import ModelCall
+from otel_train.integrations.torch_counter import OperatorCounter
+from otel_train.integrations.torch_inputs import batch_of
 from otel_train.integrations.torch_state import thread
 from otel_train.record.spans import Attributes
 from otel_train.tracing.recorder import Recorder
@@ -85,6 +87,7 @@ class Work:
         self._steps = 0
         self._needs_count = self._needs_check = False
         self._checks_agree = True
+        self._has_loss_flops = False
         self._obstacle: str | None = None
         self._counts = Counts()
         self._losses: dict[int, str | None] = {}  # What each kind of loss does that a count by structure would miss.
@@ -104,8 +107,7 @@ class Work:
             seen.describe_inputs(call)
         batch = self._batch_of(step, seen)
         if batch.is_counted and step.counter is not None:
-            seen.counted_flops, seen.cost_before = -step.counter.flops, step.counter.nanoseconds
-            seen.counter = step.counter if thread.counter is None else None
+            seen.count_with(step.counter)
         if seen.span.phase == names.FORWARD and not seen.model.is_shell:
             step.models[seen.model] = seen.learns or step.models.get(seen.model, False)
             self._count_samples(recorder, step, seen, call)
@@ -118,12 +120,8 @@ class Work:
         step.needs_check |= not has_flops and seen.awaits_check
         if not seen.is_shell:
             step.inside_calls.add(seen.first_node, seen.first_node + seen.nodes, batch)
-        if seen.counter is None:
-            seen.counted_flops = 0  # A wrapper around it has them.
-            return
-        seen.counted_flops += seen.counter.flops
-        recorder.run.charge(seen.counter.nanoseconds - seen.cost_before)
-        if seen.counter.obstacle is not None:
+        recorder.run.charge(seen.settle_count())
+        if seen.counter is not None and seen.counter.obstacle is not None:
             self.rule_out(seen.counter.obstacle)
 
     def backward_begins(self, span: Span, outputs: Sequence[Any], root: Any, *, is_whole: bool) -> None:
@@ -135,16 +133,20 @@ class Work:
         batch.loss_node = 0 if root is None else root._sequence_nr() - batch.first_node
         if not is_whole:
             self.rule_out(PARTIAL_BACKWARD)
-        elif batch.is_counted:
-            self._count_graph(step, batch, outputs)
-        if is_whole and (missed := self._missed_by_structure(step, batch, outputs)):
+            return
+        if batch.is_counted:
+            self._count(torch_backward.count_pass, step, batch, outputs)
+        if self._needs_count and self._obstacle is None and (batch.is_counted or self._has_loss_flops):
+            batch.loss_flops = graph.with_collector_paused(torch_backward.flops_of_loss, step.inside_calls, outputs)
+            self._has_loss_flops |= batch.loss_flops > 0
+        if missed := self._missed_by_structure(step, batch, outputs):
             span.measure({names.FLOPS_UNKNOWN: missed}.copy)
             step.needs_count = True
 
-    def recomputed(self, outputs: Sequence[Any]) -> None:
-        """Re-entrant checkpointing has made a part of the graph, and is about to run backward through it."""
+    def recomputed(self, outputs: Sequence[Any], wanted: Sequence[Any]) -> None:
+        """Checkpointing has made a part of the graph, and is about to find the gradients of `wanted`, or else all."""
         if (step := self._step) is not None and step.batches and step.batches[-1].is_counted:
-            self._count_graph(step, step.batches[-1], outputs, is_recomputed=True)
+            self._count(partial(torch_backward.count_recomputed, wanted=wanted), step, step.batches[-1], outputs)
 
     def backward_ended(self) -> None:
         """The pass has run to its end, and so has its micro-batch."""
@@ -194,34 +196,14 @@ class Work:
             is_clear = is_clear and (seen.model.is_batch_first or batch.ndim > 3)
             step.samples, step.has_batch = step.samples + batch.shape[0] if is_clear else None, True
 
-    def _count_graph(
-        self, step: StepWork, batch: MicroBatch, outputs: Sequence[Any], *, is_recomputed: bool = False
-    ) -> None:
-        """Count the backward pass, and any work forward that the counter has not seen, such as a loss's."""
-        assert step.counter is not None
-        if self._obstacle is not None:
-            return
-        began, nodes, reached = clock.nanoseconds(), graph.nodes_behind(outputs), set()
-        try:
-            if len(nodes) > graph.MAX_NODES or (is_recomputed and step.counter.is_over_budget):
-                raise UncountableError(TOO_COSTLY)
-            for node in nodes:
-                noted = None if is_recomputed else step.counter.noted.get(node._sequence_nr())
-                if noted is not None:
-                    reached.add(noted)
-                    continue
-                made_in = None if is_recomputed else step.inside_calls.get(node._sequence_nr())
-                if made_in is None and not is_recomputed and graph.is_checkpoint(node):
-                    raise UncountableError("work was checkpointed outside the model's call")
-                flops = graph.flops_of(node)
-                batch.backward_flops += flops.backward
-                # What an earlier micro-batch has run forward is part of that one's count.
-                if batch.calls and not is_recomputed and made_in in (None, batch):
-                    batch.calls[-1].counted_flops += flops.forward
-        except UncountableError as error:
-            self.rule_out(str(error))
-        batch.backward_flops += sum(noted.backward_flops for noted in reached)
-        step.counter.add_cost(clock.nanoseconds() - began)
+    def _count(self, walk: Callable[..., None], step: StepWork, batch: MicroBatch, outputs: Sequence[Any]) -> None:
+        if self._obstacle is None and step.counter is not None:
+            began = clock.nanoseconds()
+            try:
+                graph.with_collector_paused(walk, step.counter, step.inside_calls, batch, outputs)
+            except UncountableError as error:
+                self.rule_out(str(error))
+            step.counter.add_cost(clock.nanoseconds() - began)
 
     def _missed_by_structure(self, step: StepWork, batch: MicroBatch, outputs: Sequence[Any]) -> str | None:
         """Return what the graph shows to have run outside the models' calls, such as a head that is only a function."""
@@ -230,9 +212,8 @@ class Work:
             return None
         kind = batch.loss_node - sum(call.nodes for call in batch.calls if not call.is_shell)
         if kind not in self._losses and len(self._losses) < _MAX_LOSSES:
-            outside = [n for n in graph.nodes_behind(outputs) if step.inside_calls.get(n._sequence_nr()) is None]
-            has_heads = all(one.model.has_head for one in measured)
-            self._losses[kind] = _work_among(outside, NEGLIGIBLE / 2 * batch.flops_by_structure(), has_heads=has_heads)
+            walk = torch_backward.work_outside_calls
+            self._losses[kind] = graph.with_collector_paused(walk, step.inside_calls, batch, outputs)
         return self._losses.get(kind, next(filter(None, self._losses.values()), None))
 
     def _end(self, step: StepWork, batch: MicroBatch) -> None:
@@ -247,18 +228,6 @@ class Work:
                 step.needs_check = False
             else:
                 self._checks_agree = self._needs_check = False
-
-
-def _work_among(nodes: list[Any], negligible_flops: float, *, has_heads: bool) -> str | None:
-    """After a model that has its own head, a kernel that takes no weights is a loss, and does no countable work."""
-    flops = 0
-    try:
-        for node in nodes:
-            if not (has_heads and graph.is_opaque(node) and not graph.takes_a_matrix(node)):
-                flops += sum(graph.flops_of(node))
-    except UncountableError as error:
-        return f"Work outside the model's call could not be counted: {error}"
-    return "Matrices are multiplied outside the model's call" if flops > negligible_flops else None
 
 
 work = Work()

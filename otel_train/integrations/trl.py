@@ -21,6 +21,7 @@ from otel_train.integrations.torch_state import unobserved
 from otel_train.passive import contents, entries, is_async
 from otel_train.phases import phase_named
 from otel_train.record.spans import Attributes
+from otel_train.signal_safe import WeakMap
 from otel_train.supported import release
 from otel_train.tracing.recorder import Recorder
 from otel_train.tracing.span import Span
@@ -72,6 +73,7 @@ class _Scoring:
 _scoring: ContextVar[_Scoring | None] = ContextVar("otel_train.scoring", default=None)
 _preparing: ContextVar[ExitStack | None] = ContextVar("otel_train.preparing", default=None)
 _uses_a_server = ContextVar("otel_train.uses_a_server", default=False)
+_rollouts: WeakMap[dict[str, list[float]]] = WeakMap()  # The trainer's figures for each rollout of a step.
 _profiled: dict[int, Span] = {}
 
 
@@ -87,7 +89,9 @@ def prepare_inputs(recorder: Recorder, call: Call) -> Around:
                 _preparing.reset(token)
         for attribute, values in _logged(call.instance).items():
             if len(values) > len(before[attribute]) and (step := recorder.steps.trace) is not None:
-                step.root.set_attribute(attribute, values[-1])
+                so_far = _rollouts.setdefault(step, {}).setdefault(attribute, [])
+                so_far.append(values[-1])
+                step.root.set_attribute(attribute, sum(so_far) / len(so_far))
 
 
 def _logged(trainer: Any) -> dict[str, list[float]]:

@@ -24,6 +24,7 @@ while not os.path.exists("stop"):
     with otel_train.step(), otel_train.span("reward", "judge\\x1b[31m"):
         fetch_verdict()
 """
+STEPS = r"steps, up to [\d.]+ m?s +[▁-█]{2}"
 IN_THE_REWARD = r"rank 0 +step \d+: reward judge\\x1b\[31m"
 
 
@@ -45,7 +46,7 @@ def test_it_waits_follows_and_ends_with_the_verdict_with_and_without_a_terminal(
         os.close(theirs)
         until(lambda: "Waiting for a run" in plain.log.read_text())
         stack.enter_context(started([sys.executable, "-c", JOB], tmp_path))
-        while b"fetch_verdict" not in drawn or not re.search(IN_THE_REWARD, without_styles(drawn)):
+        while not all(re.search(shown, without_styles(drawn)) for shown in ("fetch_verdict", IN_THE_REWARD, STEPS)):
             drawn += os.read(ours, 2**16)
         until(lambda: "slow_reward:" in plain.log.read_text())
         (tmp_path / "stop").touch()
@@ -54,7 +55,6 @@ def test_it_waits_follows_and_ends_with_the_verdict_with_and_without_a_terminal(
                 drawn += piece
         assert (terminal.wait(), plain.wait()) == (0, 0)
     screen, log = without_styles(drawn), plain.log.read_text()
-    assert re.search(r"steps, up to [\d.]+ m?s +[▁-█]{2}", screen)
     assert re.search(r"^step \d+", log, re.MULTILINE)
     assert (log.count("slow_reward:"), "\x1b" in log) == (1, False)
     for shown in (screen, log):

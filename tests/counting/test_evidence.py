@@ -21,14 +21,19 @@ IDS, VALUES = torch.arange(2, 14).view(2, 6), torch.rand(4, 6, 16)
 STEPS = 14
 
 
-def ours_and_true(traced, model, loss_of, steps=STEPS):
-    """Return each step's FLOPs as recorded, and by torch's counter. `loss_of` takes the step's number."""
+def recorded(traced, model, loss_of, steps):
+    """Train, and return each step's FLOPs. `loss_of` takes the step's number."""
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
     for number in range(1, steps + 1):
         torch.manual_seed(number)
         loss_of(number).mean().backward()
         optimizer.step()
-    ours, true = [found.attributes.get("train.flops") for found in traced().steps()], []
+    return [found.attributes.get("train.flops") for found in traced().steps()]
+
+
+def ours_and_true(traced, model, loss_of, steps=STEPS):
+    """Return each step's FLOPs as recorded, and by torch's counter."""
+    ours, true = recorded(traced, model, loss_of, steps), []
     for number in range(1, steps + 1):
         torch.manual_seed(number)
         with sdpa_kernel(SDPBackend.MATH), torch.backends.mkldnn.flags(enabled=False):
@@ -42,7 +47,9 @@ def check(traced, model, loss_of, *, at_least):
     assert ours == [
         None if flops is None else pytest.approx(right, rel=0.01) for flops, right in zip(ours, true, strict=True)
     ]
-    assert sum(flops is not None for flops in ours) >= at_least, traced().steps()[-1].attributes
+    assert sum(flops is not None for flops in ours) >= at_least, [
+        step.attributes.get("train.flops.unknown") for step in traced().steps()
+    ]
 
 
 class Net(nn.Module):
@@ -138,8 +145,15 @@ def set_width(net, number):
         (lambda n, v: n.layer(v[torch.rand(4, 6) < 0.5]), lambda net, _: net(VALUES), 2),
         (lambda n, v: v[torch.rand(4, 6) < 0.5] @ n.square, lambda net, _: net(VALUES), 2),
         (lambda n, v: n.layer(v[:, : n.width]), set_width, 9),
+        (lambda n, v: v @ n.square[:, : n.width], set_width, 9),
+        (lambda n, v, by: frozen_turns(n, v, by["turns"]), lambda net, n: net(VALUES, {"id": n, "turns": n // 6}), 9),
+        (lambda n, v, _: n.layer(v), lambda net, number: net(VALUES, number), 13),
+        (lambda n, v: n.layer(v), lambda net, number: net(VALUES) @ torch.ones(16, 1 + number // 6 * 50), 9),
     ],
-    ids=["depth", "depth without gradients", "kept rows", "kept rows, no layer", "width by attribute"],
+    ids=[
+        *("depth", "depth without gradients", "kept rows", "kept rows, no layer", "width", "sliced weight"),
+        *("depth in a dict", "a number that does not matter", "memory bank"),
+    ],
 )
 def test_the_same_shapes_with_other_work(traced, run, call, at_least):
     model = Net(run, square=weight(16, 16), layer=nn.Linear(16, 16))
@@ -251,12 +265,20 @@ def mix(values: torch.Tensor) -> torch.Tensor:
     return values.clone()
 
 
+@torch.jit.script
+def scripted_product(values: torch.Tensor):
+    return values @ values.transpose(1, 2) @ values
+
+
 OPAQUE = {
     "function": (lambda n, v: Kernel.apply(n.head(v), n.square), "code outside torch"),
     "operator": (lambda n, v: n.head(mix(v)), "`tests.mix"),
     "extension": (lambda n, v: n.head(n.frozen(v)), "without passing its weights"),
     "script": (lambda n, v: n.head(n.scripted(v)), "TorchScript"),
     "decomposition": (lambda n, v: n.head(v) @ torch.linalg.inv(n.square), "no formula for `linalg_inv`"),
+    "vmap": (lambda n, v: torch.vmap(lambda row: row @ n.square)(v), "torch.func transform"),
+    "sparse": (lambda n, v: torch.eye(6).to_sparse() @ n.head(v[0]), "sparse"),
+    "scripted function": (lambda n, v: n.head(scripted_product(v)), "TorchScript"),
     "no formula": (lambda n, v: functional.bilinear(v, v, n.square[None]), "no formula for `bilinear`"),
 }
 
@@ -273,6 +295,37 @@ def test_a_kernel_that_we_cannot_see_into_leaves_no_figure_and_a_note(traced, na
 def test_nor_does_one_in_the_loss(traced):
     model = nn.Linear(16, 16)
     assert ours_and_true(traced, model, lambda _: Kernel.apply(model(VALUES), model.weight), steps=4)[0] == [None] * 4
+
+
+def test_nor_do_matmuls_between_the_calls_of_a_teachers_layers(traced):
+    student, teacher = nn.Linear(16, 16), nn.Linear(16, 16).requires_grad_(False)
+
+    def encode(values):
+        return values @ teacher(values).mT @ values
+
+    assert ours_and_true(traced, student, lambda _: student(VALUES) - encode(VALUES), steps=4)[0] == [None] * 4
+
+
+class Recomputed(torch.autograd.Function):
+    """Checkpointing as diffusion code often writes it for itself."""
+
+    @staticmethod
+    def forward(context, block, values, *weights):
+        context.block, context.values, context.weights = block, values, weights
+        return block(values)
+
+    @staticmethod
+    def backward(context, gradient):
+        with torch.enable_grad():
+            output = context.block(values := context.values.detach().requires_grad_())
+        return None, *torch.autograd.grad(output, [values, *context.weights], gradient)
+
+
+def test_a_checkpoint_of_the_users_own_counts_once(traced):
+    layers = {"first": nn.Linear(16, 16), "block": nn.Linear(16, 64)}
+    model = Net(lambda n, v: Recomputed.apply(n.block, n.first(v), *n.block.parameters()), **layers)
+    ours = recorded(traced, model, lambda _: model(VALUES), steps=4)
+    assert ours[1:] == [2 * 24 * 16 * (2 * 16 + 3 * 64)] * 3
 
 
 def test_a_function_that_multiplies_nothing_is_no_obstacle(traced):
@@ -306,6 +359,20 @@ class Looped(transformers.LlamaForCausalLM):
         return self.model(inputs_embeds=self.model(ids)[0])[0] @ self.lm_head.weight.T
 
 
+def with_a_hook():
+    model = tiny.model()
+    model.model.norm.register_forward_hook(
+        lambda layer, given, output: output @ torch.ones(64, 512) @ torch.ones(512, 64)
+    )
+    return model
+
+
+def with_a_soft_prompt():
+    model = tiny.model().requires_grad_(False)
+    model.scale = torch.ones((), requires_grad=True)
+    return model
+
+
 def with_two_layers_of_three(model):
     model.config.num_hidden_layers = 2
     return model(IDS, use_cache=False).logits
@@ -323,9 +390,24 @@ def with_two_layers_of_three(model):
         (lambda: Looped(tiny.model().config), lambda model: model(IDS), 13),
         (lambda: tiny.model("opt", ffn_dim=32, layerdrop=0.4).train(), lambda model: model(IDS).logits, 4),
         (lambda: tiny.model("markuplm", head=transformers.AutoModel), lambda model: model(IDS)[0], 13),
+        (with_a_hook, lambda model: model(IDS).logits, 13),
+        (
+            with_a_soft_prompt,
+            lambda model: model(inputs_embeds=model.lm_head.weight[None, :6] * model.scale).logits,
+            13,
+        ),
         (lambda: tiny.model(num_hidden_layers=3), with_two_layers_of_three, 13),
     ],
-    ids=["copied", "tied head in the loop", "subclass", "layer drop", "unused layer", "early exit"],
+    ids=[
+        "copied",
+        "tied head in the loop",
+        "subclass",
+        "layer drop",
+        "unused layer",
+        "hook",
+        "soft prompt",
+        "early exit",
+    ],
 )
 def test_a_transformers_model_that_does_not_run_as_its_structure_says(traced, make, call, at_least):
     model = make()

@@ -8,6 +8,7 @@ import torch
 
 from otel_train import span, step
 from otel_train.devices.peaks import Peaks
+from otel_train.privacy import public_path
 from otel_train.settings import Settings
 from tests.support.devices import Simulated
 from tests.support.processes import cli, python
@@ -126,7 +127,7 @@ def test_ascend_is_profiled_by_its_own_profiler(on, monkeypatch):
     )
     monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(profiler=api))
     rank = on("npu", Simulated(), profile_steps=1)
-    assert (sorted(made[0]["activities"]), made[1]) == (["cpu", "npu"], rank["train.profile.path"])
+    assert (sorted(made[0]["activities"]), public_path(made[1])) == (["cpu", "npu"], rank["train.profile.path"])
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Real trainers and loops on a CUDA device."""
 
-import json
 import sys
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import pytest
 import torch
 
 from otel_train import step
-from tests.support import oracle, tiny
+from tests.support import oracle, spans, tiny
 from tests.support.processes import report, run
 
 pytestmark = pytest.mark.gpu
@@ -146,7 +145,7 @@ def test_a_profile_has_the_kernels_under_our_phases(traced):
     traced.start(profile_steps=[3])
     model = Net(width=4096).cuda()
     loop(model, torch.optim.AdamW(model.parameters()), 5)
-    events = json.loads(Path(traced().steps()[2]["train.profile.path"]).read_text())["traceEvents"]
+    events = spans.profile_events(traced().steps()[2])
     assert {"forward", "clip"} <= {event["name"] for event in events if event.get("cat") == "gpu_user_annotation"}
     on_device = sum(event["dur"] for event in events if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset"))
     (profile,) = report(traced.folder)["profiles"]

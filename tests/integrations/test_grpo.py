@@ -238,3 +238,11 @@ def test_the_mean_reward_is_the_trainers_own_with_its_weights(traced, tmp_path, 
     tiny.grpo(tmp_path, rewards, reward_weights=[1, 0.1], max_steps=1).train()
     traced()
     assert otel_train.read(traced.folder).steps[0]["reward_mean"] == pytest.approx(expected, abs=1e-6, nan_ok=True)
+
+
+def test_the_mean_reward_covers_all_of_a_steps_rollouts(traced, tmp_path):
+    scores = iter([1.0, 5.0])
+    options = {"gradient_accumulation_steps": 2, "steps_per_generation": 1, "max_steps": 1}
+    tiny.grpo(tmp_path, [lambda **_: [next(scores)] * 4], **options).train()
+    traced()
+    assert otel_train.read(traced.folder).steps[0]["reward_mean"] == 3

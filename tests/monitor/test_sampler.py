@@ -11,6 +11,7 @@ import pytest
 
 from otel_train import span, step
 from otel_train.monitor import frames
+from otel_train.privacy import public_path
 from tests.jobs import hot_functions
 from tests.support import spans
 from tests.support.processes import report, run
@@ -76,7 +77,7 @@ def test_no_frame_value_or_source_text_is_kept(traced):
 @pytest.mark.parametrize("place", hot_functions.PLACES)
 def test_the_users_function_is_sampled_with_its_line_its_span_and_the_call_under_it(traced, place):
     work, function, call, part = hot_functions.PLACES[place]
-    frame = rf"{function.__name__} \(({re.escape(hot_functions.__file__)})?:{first_line_of(function)}\) "
+    frame = rf"{function.__name__} \(({re.escape(public_path(hot_functions.__file__))})?:{first_line_of(function)}\) "
     assert until_sampled(traced, work, f"{part};own;{call};.*{frame}")
 
 
@@ -88,7 +89,7 @@ def test_a_span_that_one_function_fills_carries_its_code(traced):
         hot = until_sampled(traced, work, "reward judge;").one("reward judge")
     assert (hot["code.function.name"], hot["code.file.path"], hot["code.line.number"]) == (
         "fetch_verdict",
-        hot_functions.__file__,
+        public_path(hot_functions.__file__),
         first_line_of(hot_functions.fetch_verdict),
     )
 

@@ -1,5 +1,6 @@
 """Reads OTLP/JSON with the standard library alone, so that no test depends on the reader under test."""
 
+import getpass
 import gzip
 import json
 from dataclasses import dataclass, field
@@ -97,3 +98,8 @@ def lines(folder):
 
 def read(folder):
     return parse(map(json.loads, lines(folder)))
+
+
+def profile_events(step):
+    path = Path(step["train.profile.path"].replace("<user>", getpass.getuser())).expanduser()
+    return json.loads(path.read_text())["traceEvents"]

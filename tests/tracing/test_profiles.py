@@ -1,7 +1,3 @@
-import getpass
-import json
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -12,11 +8,6 @@ from tests.support import spans, tiny
 from tests.support.devices import Simulated
 from tests.support.launchers import launcher
 from tests.support.processes import cli, report, started, until
-
-
-def events(step):
-    path = Path(step["train.profile.path"].replace("<user>", getpass.getuser())).expanduser()
-    return json.loads(path.read_text())["traceEvents"]
 
 
 @pytest.mark.slow
@@ -33,7 +24,7 @@ def test_profiles_of_a_two_rank_run_by_the_setting_and_by_the_command(tmp_path):
     chosen, (first, second) = ([step for step in found.steps(rank) if "train.profile.path" in step] for rank in (0, 1))
     assert ([step["train.step"] for step in chosen], second["train.step"] - first["train.step"]) == ([3], 1)
     for step in (*chosen, first, second):
-        names = [event["name"] for event in events(step)]
+        names = [event["name"] for event in spans.profile_events(step)]
         assert [names.count(name) for name in ("forward", "backward", "optimizer SGD")] == [1, 1, 1]
 
     result = report(folder)
@@ -48,7 +39,7 @@ def test_profiles_of_a_two_rank_run_by_the_setting_and_by_the_command(tmp_path):
 def test_settings_for_evaluation_shapes_and_stacks(traced, tmp_path, everything):
     traced.start(profile_steps=[2], profile_eval=everything, profile_shapes=everything, profile_stacks=everything)
     tiny.sft(tmp_path, trainer={"eval_dataset": tiny.texts(2)}, eval_strategy="steps", eval_steps=2).train()
-    found = events(traced().steps()[1])
+    found = spans.profile_events(traced().steps()[1])
     assert "backward" in {event["name"] for event in found}
     assert any(event["name"] == "eval" for event in found) == everything
     assert any("Input Dims" in event.get("args", ()) for event in found) == everything
@@ -61,7 +52,7 @@ def test_a_slow_profiler_is_booked_as_tracings_cost(traced, tmp_path, monkeypatc
     traced.start(profile_steps=[2])
     tiny.sft(tmp_path, max_steps=5).train()
     steps = traced().steps()
-    assert events(steps[1])
+    assert spans.profile_events(steps[1])
     assert sum(step["train.overhead.seconds"] for step in steps) == pytest.approx(1, abs=0.1)
     assert report(traced.folder)["job"]["seconds"]["tracing"] == pytest.approx(1, abs=0.01)
 
