@@ -63,7 +63,7 @@ def test_neither_the_home_folder_nor_a_completions_names_reach_the_record_or_otl
     arguments = ["job.py"] if how == "script" else ["-c", JOB]
     run([sys.executable, *arguments], home, HOME=home, OTEL_EXPORTER_OTLP_ENDPOINT=endpoint.url)
     written = b"".join(path.read_bytes() for path in (home / "otel-train-runs").glob("*/*")).decode(errors="replace")
-    for text in (written.lower(), repr(endpoint.spans).lower()):
+    for text in (written.lower(), repr([found.raw | found.resource for found in endpoint.spans]).lower()):
         assert ("maria" in text, "jane" in text, "judge" in text) == (False, False, True)
     assert {found["error.type"] for found in spans.read(home).named("reward")} == {"ValueError"}
     assert ("~/job.py" in written) == (how == "script")
