@@ -4,6 +4,7 @@
 which may draw a random number, load a file or change a weight. These functions read only what is stored.
 """
 
+import contextlib
 import functools
 import inspect
 from collections import UserDict
@@ -78,7 +79,7 @@ def library_attribute(value: object, name: str, default: Any = None) -> Any:
 
 def entries(mapping: object) -> dict[Any, Any]:
     """Return a copy of what a dict or a UserDict holds. Any other mapping makes its items with code, and gives none."""
-    if type(mapping) is not dict and UserDict in type(mapping).__mro__:
+    if any(base is UserDict for base in type(mapping).__mro__):
         mapping = fields(mapping).get("data")
     return dict(dict.items(mapping)) if is_a(mapping, dict) else {}  # type: ignore[arg-type]
 
@@ -108,6 +109,15 @@ def undecorated(function: FunctionType) -> FunctionType:
             break
         function = inner
     return function
+
+
+def closed_over(function: FunctionType) -> list[Any]:
+    """Return the values that a nested function takes from the function around it, as far as they have been set."""
+    values = []
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):
+            values.append(cell.cell_contents)
+    return values
 
 
 def named_like(original: Any, wrapper: Any) -> Any:

@@ -75,7 +75,7 @@ def _is_plain_function(function: FunctionType, seen: set[int]) -> bool:
             return False
         if instruction.opname == "LOAD_GLOBAL" and not _is_plain(function.__globals__.get(name), seen):
             return False
-    return all(_is_plain(cell.cell_contents, seen) for cell in function.__closure__ or ())
+    return all(_is_plain(value, seen) for value in passive.closed_over(function))
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

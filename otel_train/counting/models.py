@@ -4,7 +4,6 @@ import sys
 from collections.abc import Iterator
 from itertools import chain, repeat
 from operator import methodcaller
-from types import FunctionType
 from typing import Any
 from weakref import ref
 
@@ -21,27 +20,16 @@ from otel_train.counting.layers import (
     shape_of,
     size_of,
 )
+from otel_train.counting.stock import is_stock
 from otel_train.counting.structure import UncountableError, cost_of, head_of, option_of
 from otel_train.devices import backends
-from otel_train.passive import (
-    LIBRARIES,
-    declares,
-    fields,
-    function_behind,
-    library_attribute,
-    owner_of,
-    package_of,
-    stored,
-    undecorated,
-)
+from otel_train.passive import declares, fields, library_attribute, package_of, stored
 from otel_train.signal_safe import WeakMap
 
 _WRAPPERS = {
     **dict.fromkeys(("DistributedDataParallel", "DataParallel", "DeepSpeedEngine"), "module"),
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
 }
-# Layers from these packages do the work that their structure shows.
-_STOCK = (*LIBRARIES, "liger_kernel", "bitsandbytes", "apex", "torchao")
 _VALUES = methodcaller("values")
 # Rates are for one device.
 SPREAD = "one process spreads the model over several devices"
@@ -87,7 +75,7 @@ class Model:
         has_no_storage = all(
             weight.is_meta for weight in weights
         )  # It does no arithmetic, and stands for its structure.
-        self.is_stock = self.is_pretrained and (all(map(_is_stock, layers)) or has_no_storage)
+        self.is_stock = self.is_pretrained and (all(map(is_stock, layers)) or has_no_storage)
         # For any other model: the kinds of call in which a count of operators has agreed with its structure.
         self.checked_calls: set[object] = set()
         self.is_spread = len(set(stored(whole, "hf_device_map", {}).values())) > 1
@@ -196,21 +184,6 @@ def _is_pretrained(module: Any) -> bool:
 def _has_head(whole: Any) -> bool:
     """A bare backbone has the base model's layers as its own, where a model with a head holds the base model."""
     return head_of(whole) is not None or stored(whole, "base_model_prefix") in children(whole)
-
-
-def _is_stock(layer: Any) -> bool:
-    """Return whether its call runs only known libraries' layers, with no function or hook of the user's put in."""
-    if (owner := owner_of(type(layer), "forward")) is None or package_of(owner) not in _STOCK:
-        return False
-    own = fields(layer)
-    hooks = [*own.get("_forward_hooks", {}).values(), *own.get("_forward_pre_hooks", {}).values()]
-    callables = [owner.__dict__["forward"], own.get("forward"), own.get("_loss_function"), *hooks]
-    return all(_is_installed(undecorated(found)) for found in map(function_behind, callables) if found is not None)
-
-
-def _is_installed(function: FunctionType) -> bool:
-    package = str(function.__globals__.get("__name__")).partition(".")[0]
-    return package in _STOCK or "-packages/" in function.__code__.co_filename
 
 
 def _is_embedding(layer: Any) -> bool:

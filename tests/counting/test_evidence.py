@@ -414,6 +414,17 @@ def test_a_transformers_model_that_does_not_run_as_its_structure_says(traced, ma
     check(traced, model, lambda _: call(model), at_least=at_least)
 
 
+class Weighted(transformers.LlamaForCausalLM):
+    def forward(self, ids):
+        return 2 * super().forward(ids).logits
+
+
+def test_a_subclass_and_a_hook_that_multiply_no_matrices_are_believed_from_the_first_step(traced):
+    model, norms = Weighted(tiny.model().config), []
+    model.model.norm.register_forward_hook(lambda layer, given, output: norms.append(output.detach().norm()))
+    check(traced, model, lambda _: model(IDS), at_least=STEPS)
+
+
 def test_a_compiled_function_inside_the_model_is_not_compiled_again(traced):
     otel_train.uninstrument()
     torch.compiler.reset()
