@@ -1,4 +1,5 @@
 import asyncio
+import csv
 import inspect
 import json
 import pickle
@@ -16,7 +17,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 import otel_train
 from otel_train import privacy, settings, span, step
 from tests.support import spans as record
-from tests.support.processes import report
+from tests.support.processes import cli, report
 
 
 @span("reward", "decorated")
@@ -413,6 +414,8 @@ def test_a_reward_that_has_a_span_for_each_sample_is_averaged_over_them(traced):
                     pass
     traced()
     assert [str(row["reward_mean"]) for row in otel_train.read(traced.folder).steps] == ["3.0", "nan"]
+    cli("export", table := traced.folder / "steps.csv", traced.folder)
+    assert [row["reward_mean"] for row in csv.DictReader(table.read_text().splitlines())] == ["3.0", "nan"]
 
 
 @pytest.mark.parametrize("quotes", ['""', "''", "\u201c\u201d"])

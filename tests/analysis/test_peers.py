@@ -52,3 +52,11 @@ def test_no_rank_is_blamed_for_time_that_a_missing_span_might_have_covered(tmp_p
     result = report(write(tmp_path / "run.jsonl", phases, attributes=lambda *_: given, resource=lambda _: old))
     assert bool(faults(result)) != missing
     assert all((words in " ".join(result["notes"])) == missing for words in ("has no torch.dist", "older than 2.7"))
+
+
+def test_a_rank_that_tracing_holds_up_is_no_straggler(tmp_path):
+    stall = {"rank": {"train.overhead.stall_seconds": 0.0}, "forward": {"train.overhead.stall_seconds": 0.3}}
+    phases = plus(lambda step, rank: rank == 1 and {"forward": 0.3})
+    result = report(write(tmp_path / "run.jsonl", phases, attributes=lambda step, rank: rank == 1 and stall))
+    assert result["findings"] == []
+    assert "tracing" in [row["phase"] for row in result["phases"]]

@@ -10,7 +10,7 @@ import torch
 import otel_train
 from otel_train.integrations import patching
 from tests.support import tiny
-from tests.support.processes import report
+from tests.support.processes import cli, report
 
 
 def before(recorder, call):
@@ -79,6 +79,8 @@ def test_a_stall_of_ours_is_booked_to_tracing_and_not_to_the_phase_that_it_struc
     seconds = result["job"]["seconds"]
     assert [seconds[name] for name in ("tracing", "evaluation", "useful")] == pytest.approx([12, 0, 12], abs=0.01)
     assert result["overhead"] == pytest.approx(0.5, abs=0.05)
+    cli("report", traced.folder, "--html", page := traced.folder / "page.html")
+    assert "tracing 12.0 s" in page.read_text()
 
 
 def test_every_method_that_we_patch_can_still_be_pickled(traced):
