@@ -39,8 +39,14 @@ class _Flush:
 class Pipeline:
     """The queue from the training thread to the destinations. It takes no lock: a signal's handler may call it."""
 
-    def __init__(self, destinations: Destinations, other_cost: Callable[[], float]) -> None:
-        """`other_cost` gives the seconds that tracing has taken so far on threads that are not export's."""
+    def __init__(
+        self, destinations: Destinations, other_cost: Callable[[], float], on_round: Callable[[int, float], None]
+    ) -> None:
+        """`other_cost` gives the seconds that tracing has taken so far on threads that are not export's.
+
+        `on_round` is told of each round as it ends: when it began, and the seconds of CPU that it took.
+        """
+        self._on_round = on_round
         self.destinations = destinations
         self._chores: list[Callable[[], object]] = [destinations.tend]
         self._other_cost = other_cost
@@ -135,7 +141,9 @@ class Pipeline:
             flush, wrote = self._take(), False
             is_urgent = flush is not None and flush.is_urgent
             with contained("Exporting"):
+                began, cpu_before = clock.nanoseconds(), clock.thread_cpu_seconds()
                 wrote = self._round(is_urgent=is_urgent)
+                self._on_round(began, clock.thread_cpu_seconds() - cpu_before)
             self._is_late, self.cpu_seconds = False, self._cost()
             if is_urgent or clock.seconds() - chores_done >= _TICK:
                 chores_done = clock.seconds()

@@ -55,7 +55,7 @@ class Machinery:
         beacon.describe(process, epoch)
         cap = settings.record_mb * 2**20 / max(process.world_size, _WORKERS if duty is Duty.WORKER else 1)
         destinations = Destinations(process, duty, self._origin.resource(), beacon, folder, cap, provider)
-        self.pipeline = Pipeline(destinations, lambda: own_nanoseconds() / 1e9)
+        self.pipeline = Pipeline(destinations, lambda: own_nanoseconds() / 1e9, stalls.add_round)
         self.pipeline.add_chore(self._origin.pauses.gather)
 
         self.watchdog = watchdog.Watchdog(

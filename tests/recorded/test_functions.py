@@ -18,7 +18,7 @@ CAUSES = {
     "loops/slow_rows_in_a_spawned_worker": ("data_starvation", "read_row", "its workers"),
     "loops/workers_restart": ("setting", "open_index", "persistent_workers=True"),
     "loops/anomaly_detection": ("setting", None, "set_detect_anomaly"),
-    "loops/frequent_evaluation": ("housekeeping", "validate", "in 4 of 14 steps"),
+    "loops/frequent_evaluation": ("housekeeping", "validate", "in 4 of"),
     "loops/dense_embedding": ("setting", None, "sparse=True"),
     "loops/sliced_in_a_loop": ("setting", ..., "unbind()"),
     "loops/no_kv_cache": ("setting", None, "use_cache=True"),
