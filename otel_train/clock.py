@@ -6,15 +6,21 @@ Everything else asks `clock`, so a test can put a clock of its own in charge and
 import contextlib
 import queue
 import sys
-import threading
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     import psutil
 
 FOREVER = 1e6  # Seconds. Locks refuse an infinite timeout.
+
+
+class Thread(Protocol):
+    """A thread, as the operating system knows it."""
+
+    @property
+    def native_id(self) -> int | None: ...
 
 
 class Clock:
@@ -47,7 +53,7 @@ class Clock:
                 return True
         return False
 
-    def cpu_seconds_of(self, thread: threading.Thread) -> float:
+    def cpu_seconds_of(self, thread: Thread) -> float:
         """Return the CPU time that another thread has used. It is 0 if the thread has ended, or outside Linux."""
         if sys.platform != "linux" or thread.native_id is None:
             return 0.0
@@ -57,7 +63,7 @@ class Clock:
         except OSError:
             return 0.0
 
-    def seconds_without_a_core(self, thread: threading.Thread) -> float:
+    def seconds_without_a_core(self, thread: Thread) -> float:
         """Return for how long the thread has been ready to run and not running. It is 0 outside Linux."""
         try:
             return int(Path(f"/proc/self/task/{thread.native_id}/schedstat").read_bytes().split()[1]) / 1e9

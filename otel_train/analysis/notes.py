@@ -7,6 +7,7 @@ from statistics import median
 from otel_train import names, supported
 from otel_train.analysis.diagnosis.finding import count, duration
 from otel_train.analysis.model.ledger import sees_waits
+from otel_train.analysis.model.modules import why_not_timed
 from otel_train.analysis.model.run import RecordedRun
 from otel_train.phases import phase_named
 from otel_train.record.blame import in_words, ranks_in_words
@@ -27,6 +28,7 @@ def notes(run: RecordedRun, main: RecordedRun, total: Work, overhead: float | No
     yield from _libraries(run)
     yield from _ranks(main)
     yield from _thin_samples(main)
+    yield from _modules(main)
     yield from _absent_figures(main, total)
     yield from _cost(run, overhead)
     yield from _losses(run)
@@ -114,6 +116,13 @@ def _thin_samples(run: RecordedRun) -> Iterator[str]:
     if thin:
         covered = " and ".join(f"{stack_profile.coverage(part):.0%} of {in_words(part)}" for part in thin)
         yield f"Samples stand for only {covered}, so the functions there may have taken longer than is shown."
+
+
+def _modules(run: RecordedRun) -> Iterator[str]:
+    if not run.modules and (why := why_not_timed(run.rank_steps)):
+        yield f"Modules were not timed: {why}."
+    if compiled := list(dict.fromkeys(f"`{row.name}`" for row in run.modules if row.is_compiled)):
+        yield f"Compiled code is timed as a whole, so no class is seen inside {', '.join(compiled[:_MAX_REASONS])}."
 
 
 def _absent_figures(run: RecordedRun, total: Work) -> Iterator[str]:

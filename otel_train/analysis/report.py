@@ -8,6 +8,14 @@ from statistics import fmean
 import numpy as np
 
 from otel_train import names
+from otel_train.analysis.device import (
+    CollectiveEntry,
+    DeviceFigures,
+    ModuleEntry,
+    collective_entries,
+    device_figures,
+    module_entries,
+)
 from otel_train.analysis.diagnosis.catalogue import findings
 from otel_train.analysis.diagnosis.finding import Finding
 from otel_train.analysis.functions import Function, top_functions
@@ -157,6 +165,9 @@ class Figures:
     run_name: str | None  # The trainer's.
     flops_method: str | None  # "structure", or "operators", which counts padding as work.
     detailed_steps: int  # Those that OTEL_TRAIN_BUDGET has left their spans.
+    device: DeviceFigures
+    modules: list[ModuleEntry]
+    collectives: list[CollectiveEntry]
 
 
 @dataclass
@@ -217,6 +228,9 @@ def build(run: RecordedRun) -> Report:
         what_if=what_if(main),
         run_name=str(run.measured.facts.about.get(names.RUN_NAME, "")) or None,
         flops_method=(names.BY_OPERATORS if main.by_operators else "structure") if total.has_flops else None,
+        device=device_figures(main),
+        modules=module_entries(main),
+        collectives=collective_entries(main),
     )
 
 

@@ -6,7 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from otel_train import names
+from otel_train.assembly.device_queue import DeviceQueue
 from otel_train.assembly.folding import ORDINARY, Key, fold_within, judged
+from otel_train.assembly.open_spans import OpenSpans
+from otel_train.monitor.stacks.activity import may_wait_for_device
 from otel_train.monitor.stacks.sampler import Sample
 from otel_train.monitor.stacks.sites import Site
 from otel_train.phases import phase_named
@@ -30,12 +33,16 @@ class Attribution:
     """Collects one step's samples by the span that was open, and writes them into the spans' attributes."""
 
     def __init__(
-        self, spans: Sequence[StampedSpan], pauses: Sequence[StampedSpan], rank: SpanData, breakdown: Breakdown
+        self,
+        spans: Sequence[StampedSpan],
+        pauses: Sequence[StampedSpan],
+        rank: SpanData,
+        breakdown: Breakdown,
+        queue: DeviceQueue | None,
     ) -> None:
-        self._rank, self._breakdown, self._pauses = rank, breakdown, pauses
-        self._on_thread = [span for span in spans if span.thread is None and not span.is_followed]
-        self._starts = [span.started for span in self._on_thread]
-        self._passes = [span for span in self._on_thread if phase_named(span.phase).is_training_pass]
+        self._rank, self._breakdown, self._pauses, self._queue = rank, breakdown, pauses, queue
+        self._open = OpenSpans(spans)
+        self._passes = [span for span in self._open.spans if phase_named(span.phase).is_training_pass]
         self._pass_starts = [span.started for span in self._passes]
         self._booked = {span.span_id: (span, part) for span, part in breakdown.booked}
         self._outermost = rank, own_part(rank)
@@ -48,7 +55,7 @@ class Attribution:
         if sample.kind == stacks.WORKER:
             self._add_worker(sample)
             return
-        span = None if sample.span_id else self._open_at(sample.time)
+        span = None if sample.span_id else self._open.at(sample.time)
         span_id = span.span_id if span else sample.span_id
         data, part = self._booked.get(span_id, self._outermost)
         if span_id != self._rank.span_id and span_id not in self._booked:
@@ -56,11 +63,15 @@ class Attribution:
                 self._add_wait(sample, WAITING)
         elif data.phase == names.WAIT:
             self._add_wait(sample, part)
+        elif self._queue is not None and self._queue.was_behind(sample.time):
+            if not sample.kind:
+                self._totals[part, Observation(kind=stacks.HIDDEN)] += sample.seconds - self._take_pauses(sample)
         elif sample.kind == stacks.THREAD:
             self._totals[part, sample.site.as_kind(stacks.THREAD, sample.thread)] += sample.seconds
         else:
             seconds = sample.seconds - self._take_pauses(sample)
-            seen = _to_record(sample.site, frozenset(self._facts(sample, data, part)), part)
+            site = sample.site if self._is_on_cpu else _as_on_a_device(sample.site)
+            seen = _to_record(site, frozenset(self._facts(sample, data, part)), part)
             self._totals[part, seen] += seconds
             self._by_span[span_id][judged(seen, part)] += seconds
 
@@ -79,18 +90,13 @@ class Attribution:
             if fetches:
                 self._by_span[max(fetches, key=lambda span: span.seconds).span_id][judged(seen, data)] += sample.seconds
 
-    def _open_at(self, time: int) -> StampedSpan:
-        """Return the innermost span that the training thread had open at this time."""
-        span = self._on_thread[max(bisect_right(self._starts, time) - 1, 0)]
-        while span.parent is not None and span.ended <= time:
-            span = span.parent
-        return span
-
     def _facts(self, sample: Sample, span: SpanData, part: Part) -> Iterator[Fact]:
         """Yield the facts about a sample that its stack does not show."""
         site = sample.site
-        if site.activity is Activity.SYNC and not self._is_on_cpu:
+        if not self._is_on_cpu and may_wait_for_device(site.seen):
             yield Fact.ON_DEVICE
+        if self._queue is not None and sample.is_late and site.activity is not Activity.PYTHON:
+            yield Fact.LATE
         if span.phase == names.CALLBACK and Fact.IN_MODULE not in site.seen.facts:
             yield Fact.IN_HOOK
         if part.phase == names.EVAL and phase_named(span.phase).is_model_work:
@@ -136,14 +142,23 @@ class Attribution:
             held = sum(s for stack, s in weights.items() if stack.frames[-1].function == top.frames[-1].function)
             seconds = min(span.seconds, self._breakdown.seconds.get(part, 0.0))
             is_long = seconds >= max(_HOT_SECONDS, _HOT_SHARE * self._rank.seconds)
-            if is_long and top.kind not in ORDINARY and held > sum(weights.values()) / 2:
+            if is_long and top.kind not in (*ORDINARY, stacks.READ) and held > sum(weights.values()) / 2:
                 yield span, top
+
+
+def _as_on_a_device(site: Site) -> Site:
+    """Return the site as it counts on an accelerator, where a lone native call in a hook only launches a kernel."""
+    seen = site.seen
+    is_launch = seen.activity is Activity.TENSORS and not seen.call and Fact.IN_LOOP not in seen.facts
+    return site._replace(seen=seen._replace(facts=seen.facts - {Fact.IN_HOOK})) if is_launch else site
 
 
 @functools.lru_cache(maxsize=2000)
 def _to_record(site: Site, facts: frozenset[Fact], part: Part) -> Observation:
     """Return what to record of a site. Most samples are of the model's work, and those keep only one frame."""
-    seen = site.seen._replace(facts=site.seen.facts | facts)
+    # Only of a read does it matter how deep in the model it is.
+    facts |= site.seen.facts if Fact.ON_DEVICE in facts else site.seen.facts - {Fact.IN_LAYER}
+    seen = site.seen._replace(facts=facts)
     whole = judged(seen, part)
     if whole.kind not in ORDINARY:
         return seen

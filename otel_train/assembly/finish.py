@@ -1,12 +1,15 @@
 """Builds finished spans from stamped ones. It runs on the export thread, and never touches the device."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 from otel_train import names
+from otel_train.assembly import collectives
 from otel_train.assembly.attribution import Attribution
+from otel_train.assembly.device_queue import DeviceQueue
+from otel_train.assembly.modules import ModuleTimes
 from otel_train.assembly.pauses import Pauses
 from otel_train.assembly.stalls import Stalls
 from otel_train.assembly.thinning import keep_slowest
@@ -15,8 +18,9 @@ from otel_train.counting import rates
 from otel_train.devices.readback import Late, NotReadError
 from otel_train.export.finished import Finished, FinishedStep
 from otel_train.faults import contained, warn_once
+from otel_train.monitor.sensors import DeviceSensors
 from otel_train.monitor.stacks.sampler import Sampler
-from otel_train.record import stacks
+from otel_train.record import stacks, tables
 from otel_train.record.breakdown import break_down
 from otel_train.record.process import Process
 from otel_train.record.spans import Attributes, Event, SpanData
@@ -42,6 +46,7 @@ class Origin:
         epoch: int,
         links: Sequence[tuple[int, int]],
         sampler: Sampler | None,
+        sensors: DeviceSensors,
         pauses: Pauses,
         stalls: Stalls,
     ) -> None:
@@ -49,6 +54,7 @@ class Origin:
         self.epoch = epoch  # From the host's clock to the wall clock.
         self.links = links
         self.sampler = sampler
+        self.sensors = sensors
         self.pauses = pauses
         self.stalls = stalls
         # The environment can hold bytes that are not UTF-8, and no encoder takes those.
@@ -70,6 +76,7 @@ class PendingTrace:
         self._whole = spans is trace.spans
         self._origin = origin
         self._trace_id, self._parent_id = trace.ids
+        self._queue: DeviceQueue | None = None  # It is known only of a step that events have timed.
 
     def ready(self) -> bool:
         """Return whether the device's times and values have arrived."""
@@ -86,7 +93,10 @@ class PendingTrace:
         for span in spans:
             span.exported = not provisional
         pauses = self._pauses(spans) if is_step else []
-        built = merge_waits(_without_quick_callbacks([self._build(span, offset) for span in (*spans, *pauses)]))
+        self._queue = self._queue_of(spans) if is_step else None
+        built = _without_quick_callbacks([self._build(span, offset) for span in (*spans, *pauses)])
+        cost_of_timing = self._add_tables(built, spans, pauses) if is_step else {}
+        built = merge_waits(built)
         finished = Finished(self._origin.resource(trace.device.name), built)
         if self._whole and built:
             built[0].links = () if is_step else self._origin.links
@@ -97,7 +107,7 @@ class PendingTrace:
             if pauses and trace.ends_with_span:
                 built[0].end = max(built[0].end, built[-1].end)
             built[0].attributes |= self._about_step(built)
-            self._mark_stalls(built, [*spans, *pauses], {pause.span_id for pause in pauses})
+            self._mark_stalls(built, spans, pauses, cost_of_timing)
             finished.step = self._sum_up(built, spans)
             if not provisional:
                 self._add_stacks(finished.step, spans, pauses)
@@ -133,6 +143,30 @@ class PendingTrace:
             found.append(pause)
         return found
 
+    def _queue_of(self, spans: list[StampedSpan]) -> DeviceQueue | None:
+        trace = self._trace
+        if trace.device.timing != "events" or trace.offset is None or not (spans[0].start_mark and spans[0].end_mark):
+            return None
+        queue = DeviceQueue((mark for span in spans for mark in (span.start_mark, span.end_mark)), trace.offset)
+        return queue if queue.stretches else None
+
+    def _add_tables(
+        self, built: list[SpanData], spans: list[StampedSpan], pauses: list[StampedSpan]
+    ) -> Mapping[int, float]:
+        """Put the step's tables on its root. Return the seconds that timing modules added to each span, by its id."""
+        trace, queue, attributes, modules = self._trace, self._queue, built[0].attributes, None
+        if trace.lacks_detail:
+            return {}
+        if trace.modules is not None and (queue is not None or trace.device.clock is None or trace.modules.why_not):
+            modules = ModuleTimes(trace.modules, spans, pauses, queue, trace.offset or 0)
+            attributes[names.MODULES] = tables.encode(modules.table(built[0].seconds))
+        if queue is not None:
+            rows = queue.by_part(built, [*spans, *pauses], modules.closer if modules else {})
+            attributes[names.CAUGHT_UP] = tables.encode(rows)
+        if trace.collectives is not None:
+            attributes[names.COLLECTIVE_TOTALS] = tables.encode(collectives.totals(trace.collectives, built))
+        return modules.stalls if modules else {}
+
     def _build(self, span: StampedSpan, offset: int | None) -> SpanData:
         trace, epoch = self._trace, self._origin.epoch
         start, end = span.started + epoch, span.ended + epoch
@@ -148,6 +182,9 @@ class PendingTrace:
             attributes[names.TIMING] = trace.device.timing
             attributes[names.HOST_SECONDS] = (end - start) / 1e9
             start, end = first.time + offset + epoch, max(first.time, last.time) + offset + epoch
+        elif span.phase == names.GC and first is None and self._queue is not None:
+            attributes[names.TIMING], attributes[names.HOST_SECONDS] = trace.device.timing, (end - start) / 1e9
+            start, end = (time + epoch for time in self._queue.idle_in(span.started, span.ended))
         if span.measures:
             attributes.update(_finish_all(_measure(span)))
         if span.attributes:
@@ -170,9 +207,20 @@ class PendingTrace:
             data.events = [*data.events, Event(names.EXCEPTION, end, details)]
         return data
 
-    def _mark_stalls(self, built: list[SpanData], stamped: list[StampedSpan], collections: set[int]) -> None:
-        """Note on each span for how long tracing held it up. A garbage collection in our code stays the collector's."""
-        stalled = self._origin.stalls.by_span(stamped)
+    def _mark_stalls(
+        self, built: list[SpanData], spans: list[StampedSpan], pauses: list[StampedSpan], known: Mapping[int, float]
+    ) -> None:
+        """Note on each span for how long tracing held it up, with the seconds that are `known` already.
+
+        A garbage collection in our code stays the collector's, and a stall costs nothing while the device is behind.
+        """
+        stalled = self._origin.stalls.by_span([*spans, *pauses])
+        if stalled and self._queue is not None:
+            for stamped in spans:
+                stalled[stamped.span_id] = min(stalled[stamped.span_id], self._queue.caught_up_in(stamped))
+        for span_id, seconds in known.items():
+            stalled[span_id] += seconds
+        collections = {pause.span_id for pause in pauses}
         for span in built if stalled else ():
             if span is built[0] or (stalled[span.span_id] >= _LEAST_STALL and span.span_id not in collections):
                 span.attributes[names.STALL_SECONDS] = max(stalled[span.span_id], 0.0)
@@ -182,6 +230,8 @@ class PendingTrace:
         about: Attributes = {names.STARTUP_STACKS: trace.startup_stacks} if trace.startup_stacks else {}
         if trace.lacks_detail:
             about[names.WITHOUT_DETAIL] = True
+        if trace.device.uuid and (reading := self._origin.sensors.between(trace.root.started, trace.root.ended)):
+            about |= reading.attributes()
         checked = trace.checked
         if any(names.SKIPPED in span.attributes for span in built):  # A scaler finds its scale by overflowing.
             checked = [(what, value) for what, value in checked if what == "loss"]
@@ -208,7 +258,7 @@ class PendingTrace:
         sampler, root = self._origin.sampler, self._trace.root
         with contained("Folding stacks"):
             if sampler is not None and (samples := sampler.between(root.started, root.ended)):
-                attribution = Attribution(spans, pauses, step.rank, step.breakdown)
+                attribution = Attribution(spans, pauses, step.rank, step.breakdown, self._queue)
                 for sample in samples:
                     attribution.add(sample)
                 attribution.write()

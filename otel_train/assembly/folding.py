@@ -9,8 +9,9 @@ from otel_train.record.breakdown import Part
 from otel_train.record.judging import judge
 from otel_train.record.samples import Fact, Observation
 
-ORDINARY = (stacks.MODEL, stacks.SYNC)
+ORDINARY = (stacks.MODEL, stacks.SYNC, stacks.HIDDEN)
 
+_WITHOUT_FRAMES = {stacks.SYNC: stacks.SYNC, stacks.READ: stacks.SYNC, stacks.HIDDEN: stacks.HIDDEN}
 _MOST_NEEDED = 3
 _LINE_BYTES = 10  # For the separators, the milliseconds and a `^n`.
 
@@ -61,7 +62,7 @@ def fold_within(totals: Mapping[Key, float], size: int, needed_seconds: float) -
     written |= {key: _shallow(*key, room.depth_written(key[1])) for key in kept if key not in written}
     for key in order:
         if key not in written and kinds[key] not in (stacks.WORKER, stacks.THREAD):
-            written[key] = Observation(kind=stacks.SYNC if kinds[key] == stacks.SYNC else stacks.REST)
+            written[key] = Observation(kind=_WITHOUT_FRAMES.get(kinds[key], stacks.REST))
     return samples.fold(_summed((key[0].name, seen, totals[key]) for key, seen in written.items()))
 
 

@@ -167,4 +167,5 @@ class Pipeline:
 
     def _cost(self) -> float:
         """Return the CPU seconds that our threads have used so far. Call it on the export thread."""
-        return clock.thread_cpu_seconds() + self.destinations.cpu_seconds + self._monitor.cpu_seconds
+        monitors = self._monitor.cpu_seconds + self._origin.sensors.cpu_seconds
+        return clock.thread_cpu_seconds() + self.destinations.cpu_seconds + monitors

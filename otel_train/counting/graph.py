@@ -4,6 +4,7 @@ The graph is the evidence that a count is whole: a matmul that ran where we were
 and so does a kernel that torch did not write.
 """
 
+import functools
 import gc
 import math
 import re
@@ -91,6 +92,13 @@ def is_opaque(node: Any) -> bool:
     if issubclass(type(node), BackwardCFunction):
         return not custom_functions.is_light(type(node)._forward_cls)
     return not _TORCHS_OWN.fullmatch(node.name())
+
+
+@functools.lru_cache(maxsize=1024)
+def may_have_flops(kind: type) -> bool:
+    """Return False if the class of a node is enough to tell that `flops_of` would find none. Most nodes are such."""
+    is_torchs = not issubclass(kind, BackwardCFunction) and _TORCHS_OWN.fullmatch(kind.__name__)
+    return not is_torchs or operators.multiplies_matrices(kind.__name__)
 
 
 def name_of(node: Any) -> str:

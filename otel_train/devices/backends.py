@@ -8,6 +8,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from otel_train import names
+from otel_train.record.spans import Attributes
+
 CPU = "cpu"
 # Backends that say whether they are in use. MPS and XLA do not, so only a model shows them.
 _DETECTABLE = ("cuda", "xpu", "npu", "hpu")
@@ -67,28 +70,50 @@ def _processor() -> str:
     return model[1] if model else platform.processor() or platform.machine()
 
 
-def size_of(module: Any, index: int | None) -> tuple[int | None, int | None]:
-    """Return the device's number of compute units and its bytes of memory, each None if unknown."""
+def properties_of(module: Any, index: int | None) -> tuple[int | None, int | None, str | None]:
+    """Return the device's number of compute units, its bytes of memory and its UUID, each None if unknown."""
     if not hasattr(module, "get_device_properties"):
-        return None, None
+        return None, None, None
     properties = module.get_device_properties(index)
     units = getattr(properties, "multi_processor_count", None) or getattr(properties, "max_compute_units", None)
-    return units, getattr(properties, "total_memory", None)
+    return units, getattr(properties, "total_memory", None), str(getattr(properties, "uuid", "")) or None
 
 
-def memory(kind: str, module: Any, index: int | None) -> tuple[int | None, int | None]:
+def memory(kind: str, module: Any, index: int | None) -> Attributes:
     """Return the bytes allocated now, and the peak since the user last reset it. We never reset it."""
     if kind == CPU:
-        return None, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return {names.MEMORY_PEAK: peak}
     if kind == "mps":
-        return module.current_allocated_memory(), None
-    if hasattr(module, "memory_stats_as_nested_dict"):
-        # memory_allocated() flattens every statistic, on each call.
-        total = module.memory_stats_as_nested_dict(index).get("allocated_bytes", {}).get("all", {})
-        return total.get("current"), total.get("peak")
+        return {names.MEMORY_ALLOCATED: module.current_allocated_memory()}
+    if hasattr(module, "memory_stats_as_nested_dict"):  # memory_allocated() flattens every statistic, on each call.
+        return _from_statistics(module, index)
     if not hasattr(module, "max_memory_allocated"):
-        return None, None
-    return module.memory_allocated(), module.max_memory_allocated()
+        return {}
+    return {names.MEMORY_ALLOCATED: module.memory_allocated(), names.MEMORY_PEAK: module.max_memory_allocated()}
+
+
+def _from_statistics(module: Any, index: int | None) -> Attributes:
+    statistics = module.memory_stats_as_nested_dict(index)
+    allocated, reserved = (statistics.get(key, {}).get("all", {}) for key in ("allocated_bytes", "reserved_bytes"))
+    found = {
+        names.MEMORY_ALLOCATED: allocated.get("current"),
+        names.MEMORY_PEAK: allocated.get("peak"),
+        names.MEMORY_RESERVED: reserved.get("current"),
+        names.ALLOCATION_RETRIES: statistics.get("num_alloc_retries"),
+    }
+    if allocated and reserved and _vllm_may_sleep() and hasattr(module, "mem_get_info"):
+        # Torch goes on counting what a sleeping engine has given back, so only the driver knows. It keeps no peak.
+        free, total = module.mem_get_info(index)
+        found |= {key: min(found[key], total - free) for key in (names.MEMORY_ALLOCATED, names.MEMORY_RESERVED)}
+        del found[names.MEMORY_PEAK]
+    return found
+
+
+def _vllm_may_sleep() -> bool:
+    """Return whether a vLLM engine in this process has the allocator by which it frees its memory behind torch."""
+    allocator = getattr(sys.modules.get("vllm.device_allocator.cumem"), "CuMemAllocator", None)
+    return getattr(allocator, "instance", None) is not None
 
 
 def matmul_dtype(kind: str, dtype: Any, *, convolves: bool = False) -> str:

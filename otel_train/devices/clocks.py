@@ -6,6 +6,8 @@ from typing import Any
 
 from otel_train.clock import clock
 
+_LONGEST_LAUNCH = 50_000  # Nanoseconds. A launch that takes longer has waited for room in the device's queue.
+
 
 class Excused:
     """Time inside hooks that they are not charged: waiting for the device, and work that has been charged already."""
@@ -17,11 +19,16 @@ excused = Excused()
 
 
 class Mark:
-    """A point in the device's queue. `time` is in nanoseconds on its own axis, and None until it has got there."""
+    """A point in the device's queue.
 
-    __slots__ = ("event", "time")
+    `recorded` is when the host put it there, by the host's clock. `time` is when the device got there, in nanoseconds
+    on the device's own axis, and None until it has.
+    """
 
-    def __init__(self, time: int | None = None) -> None:
+    __slots__ = ("event", "recorded", "time")
+
+    def __init__(self, recorded: int, time: int | None = None) -> None:
+        self.recorded = recorded
         self.time = time
         self.event: Any = None  # The backend's event, until it has been read.
 
@@ -40,7 +47,7 @@ class SyncClock:
         self._synchronize()
         now = clock.nanoseconds()
         excused.nanoseconds += now - began
-        return Mark(now)
+        return Mark(began, now)
 
     def poll(self, last: Mark | None = None) -> None:
         pass
@@ -51,8 +58,8 @@ class EventClock:
 
     Events give only intervals, so each is measured from the one before, which also keeps the 32-bit
     milliseconds that backends return precise. `offset` takes the resulting axis to the host's. An event
-    finished after it was recorded and before the query that found it done; the offset moves only when it
-    breaks one of those bounds, and so follows the drift between the two clocks.
+    finished after it was recorded or last found pending, and before the query that found it done. The offset
+    moves only when it breaks one of those bounds, and so follows the drift between the two clocks.
     """
 
     timing = "events"
@@ -63,18 +70,19 @@ class EventClock:
         self.offset = 0
         self.stream = stream
         self._event_type = event_type
-        self._pending: deque[tuple[int, Mark]] = deque()
+        self._pending: deque[Mark] = deque()
+        self._pending_at = 0  # When the oldest of those was last found not to be done.
         self._spare: list[Any] = []
         self._last: Any = None
         self._last_time = 0
 
     def mark(self) -> Mark:
         event = self._spare.pop() if self._spare else self._event_type(enable_timing=True)
-        recorded = clock.nanoseconds()
+        mark = Mark(clock.nanoseconds())
         event.record(self.stream)
-        mark = Mark()
+        excused.nanoseconds += max(clock.nanoseconds() - mark.recorded - _LONGEST_LAUNCH, 0)
         mark.event = event
-        self._pending.append((recorded, mark))
+        self._pending.append(mark)
         return mark
 
     def poll(self, last: Mark | None = None) -> None:
@@ -82,15 +90,19 @@ class EventClock:
         if self._is_costly_to_read and (last is None or last.event is None or not last.event.query()):
             return
         pending = self._pending
-        while pending and pending[0][1].event.query():
-            seen = clock.nanoseconds()
-            recorded, mark = pending.popleft()
+        while pending:
+            asked = clock.nanoseconds()
+            if not pending[0].event.query():
+                self._pending_at = asked
+                return
+            seen, mark = clock.nanoseconds(), pending.popleft()
             event, mark.event = mark.event, None
             if self._last is not None:
                 self._last_time += round(self._last.elapsed_time(event) * 1e6)
                 self._spare.append(self._last)
             self._last = event
-            self.offset = min(max(self.offset, recorded - self._last_time), seen - self._last_time)
+            earliest = max(mark.recorded, self._pending_at)
+            self.offset = min(max(self.offset, earliest - self._last_time), seen - self._last_time)
             mark.time = self._last_time
 
 

@@ -25,10 +25,11 @@ class Device:
         self._capturing = getattr(module, "is_current_stream_capturing", bool)
         self.memory = partial(backends.memory, self.type, module, self._index)
         self.memory_limit: int | None = None
+        self.uuid: str | None = None
         units = None
         with contained("Asking the device its name"):
             self.name = (module is None and name) or backends.name_of(self.type, module, self._index)
-            units, self.memory_limit = backends.size_of(module, self._index)
+            units, self.memory_limit, self.uuid = backends.properties_of(module, self._index)
         self.peaks = peaks.Peaks(self.name, units, chosen)
         self.timing = timing = backends.safest_timing(self.type, module, chosen.timing)
         if timing == "events":

@@ -21,6 +21,7 @@ from otel_train.export.otlp.points import BOUNDS, GAUGES, Labels, Reading, Snaps
 from otel_train.phases import NON_TRAINING, phase_named
 from otel_train.record import history, stacks
 from otel_train.record.breakdown import Part, is_evaluation, part_of
+from otel_train.record.host_bound import Calibration, HostBound
 from otel_train.record.spans import Attributes, SpanData
 from otel_train.record.state import RankState
 from otel_train.record.summary import RankStep
@@ -36,6 +37,9 @@ _OF_RANK: dict[str, tuple[str, str | None]] = {
     names.MFU: (names.MFU_GAUGE, None),
     names.MEMORY_ALLOCATED: (names.MEMORY, "allocated"),
     names.MEMORY_PEAK: (names.MEMORY, "peak"),
+    names.MEMORY_RESERVED: (names.MEMORY, "reserved"),
+    names.UTILIZATION: (names.UTILIZATION_GAUGE, None),
+    names.POWER_WATTS: (names.POWER_GAUGE, None),
     names.HOST_MEMORY: (names.HOST_MEMORY_GAUGE, "process"),
     names.WORKER_MEMORY: (names.HOST_MEMORY_GAUGE, "workers"),
 }
@@ -121,6 +125,8 @@ class Metrics:
         self._minor_functions: Counter[Labels] = Counter()  # Their milliseconds, until they have earned a series.
         self._training: int | None = None
         self._useful = 0.0
+        self._on_device: deque[RankStep] = deque(maxlen=_FEWEST)  # The latest steps that events have timed.
+        self._with_modules: deque[RankStep] = deque(maxlen=5)
 
     def observe(self, finished: Finished, *, is_example: bool) -> None:
         if finished.steps_without_detail is not None:
@@ -139,6 +145,7 @@ class Metrics:
         self._count(summary, rank)
         self._count_functions(summary)
         self._take(rank, _OF_RANK)
+        self._note_device(summary)
         if name := rank.attributes.get(names.RUN_NAME):
             self._values[names.RUN_INFO] = {((names.RUN_NAME, str(name)),): 1}
         for span, part in breakdown.booked:
@@ -166,6 +173,15 @@ class Metrics:
             for part, seconds in step.parts.items():
                 if phase_named(part.phase).is_rollout:
                     self._recent[names.PHASE_LATENCY, self._labels_of(part)].add_many([step.start], [seconds])
+
+    def _note_device(self, step: RankStep) -> None:
+        if step.caught_up is not None and not step.profiled:
+            self._on_device.append(step)
+            if step.modules is not None:
+                self._with_modules.append(step)
+        if step.sensors is not None:
+            throttled = self._values[names.THROTTLED_GAUGE]
+            throttled.update(dict.fromkeys(throttled, 0) | dict.fromkeys(map(_kind, step.sensors.throttled), 1))
 
     def _count(self, step: RankStep, rank: SpanData) -> None:
         """Add the step's time, tokens and FLOPs to the counters. An unknown figure starts no series at zero."""
@@ -244,6 +260,8 @@ class Metrics:
         self._collected, self._collected_at = clock.seconds(), now
         for (name, labels), recent in self._recent.items():
             self._values[name].update({labels + _kind(kind): seconds for kind, seconds in recent.quantiles()})
+        if (share := HostBound(self._on_device, Calibration(self._with_modules)).share) is not None:
+            self._values[names.HOST_BOUND][()] = share
         if self._useful and self._launched:
             self._values[names.GOODPUT][()] = min(self._useful * 1e9 / (now - self._launched), 1.0)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from otel_train import faults, threads
-from otel_train.clock import clock
+from otel_train.clock import FOREVER, clock
 
 _AFTER_A_FAULT = 1.0
 _SLOW_PACE = 0.25  # The thread reads its own CPU clock, a system call, only after watches this slow.
@@ -30,7 +30,10 @@ class Monitor:
         self.cpu_seconds = 0.0
 
     def watch(self, what: str, look: Callable[[], float]) -> None:
-        """Have the thread call `look`, which returns the seconds until it is next due. `what` names it in a warning."""
+        """Have the thread call `look`, which returns the seconds until it is next due. `what` names it in a warning.
+
+        A watch that returns FOREVER is dropped, and the thread ends with its last watch.
+        """
         self._watches.append(_Watch(what, look))
 
     def start(self) -> None:
@@ -41,7 +44,7 @@ class Monitor:
         self._stopped = True
 
     def _run(self) -> None:
-        while True:
+        while self._watches:
             watch = min(self._watches, key=_DUE)
             clock.sleep(max(watch.due - clock.seconds(), 0))  # Waking from a lock's timeout costs more.
             if self._stopped or sys.is_finalizing():
@@ -52,5 +55,7 @@ class Monitor:
                 faults.report(watch.what, error)
                 delay = _AFTER_A_FAULT
             watch.due = clock.seconds() + delay
+            if delay >= FOREVER:
+                self._watches.remove(watch)
             if delay >= _SLOW_PACE:
                 self.cpu_seconds = clock.thread_cpu_seconds()

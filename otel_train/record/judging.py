@@ -21,6 +21,8 @@ OWN = "own"  # The program's work on the host, which its author can change.
 LINE = "line"  # The same, in the training loop's own function, where each line stands alone.
 MODEL = "model"  # The model's work.
 SYNC = "sync"  # Waiting for the device.
+READ = "repeated_read"  # The same, at a line that does so in each layer or in a loop.
+HIDDEN = "hidden"  # Whatever the host did while the device was behind it, which cost nothing.
 WAIT = "wait"  # Waiting for another process, in a `wait` span.
 WORKER = "worker"  # A DataLoader worker's time, which runs beside the step.
 THREAD = "thread"  # What the training thread lost while another thread held the GIL.
@@ -125,9 +127,13 @@ def _verdict(seen: Observation, phase: Phase) -> tuple[str, Subject]:
     facts, subject = seen.facts, subject_of(seen)
     if Fact.IN_WAIT in facts:
         return WAIT, _waiting(seen)
-    if Fact.ON_DEVICE in facts and Fact.IN_LOOP not in facts:
-        return SYNC, Subject(subject.frames[-1:], "", ())
     is_at_top = Fact.FROM_TOP in facts and list(subject.frames) == [seen.frames[0]]
+    if Fact.LATE in facts and not is_at_top and _calls_only_torch(seen.frames):
+        return OWN, Subject(subject.frames, names.SHORT_PYTHON, ())
+    if Fact.ON_DEVICE in facts:
+        if facts.isdisjoint((Fact.IN_LAYER, Fact.IN_LOOP)):
+            return SYNC, Subject(subject.frames[-1:], "", ())
+        return READ, _reading(seen)
     if phase.name != names.DATA and seen.call != names.ANOMALY_CALL and Fact.IN_HOOK not in facts:
         in_model = phase.is_model_work or not facts.isdisjoint((Fact.IN_MODULE, Fact.IN_MODEL_SPAN))
         if in_model and _is_in_librarys_model(seen.frames):
@@ -139,6 +145,19 @@ def _verdict(seen: Observation, phase: Phase) -> tuple[str, Subject]:
     if Fact.IN_LOOP in facts:
         subject = Subject(subject.frames, names.TENSOR_LOOP, ())
     return LINE if is_at_top else OWN, subject
+
+
+def _calls_only_torch(frames: Sequence[Frame]) -> bool:
+    """Return whether the user's code was at one of torch's own operations or layers, with no other library between."""
+    users, below = _split(frames)
+    return bool(users) and all(frame.package == "torch" for frame in below)
+
+
+def _reading(seen: Observation) -> Subject:
+    """Return a read's subject, which is the innermost frame that is not torch's, whoever's code that is."""
+    reader = next((frame for frame in reversed(seen.frames) if frame.package != "torch"), seen.frames[-1])
+    under = seen.frames[seen.frames.index(reader) + 1 :]
+    return Subject([reader], _call_of(under, seen), ())
 
 
 def _is_models_work(seen: Observation, phase: Phase, *, in_model: bool, is_at_top: bool) -> bool:

@@ -108,13 +108,15 @@ class Fact(str, enum.Enum):
 
     IN_LOOP = "loop"  # The user's innermost frame was at a tensor operation in a `for` loop, which does not train.
     IN_MODULE = "module"  # It was inside the call of a torch module.
+    IN_LAYER = "nested"  # That module's call was inside another's. It is noted only with a read.
     IN_HOOK = "hook"  # It was inside a hook or a callback of the user's.
     IN_METHOD = "method"  # The innermost frame was a model's own `forward`, `backward`, `training_step` or `step`.
     FROM_TOP = "top"  # The first frame is the training loop's own function.
     BETWEEN_PASSES = "between"  # It fell between a forward pass and its backward.
     IN_MODEL_SPAN = "pass"  # A span of the model's work was open, whose time is booked to evaluation.
     IN_WAIT = "wait"  # A `wait` span was open.
-    ON_DEVICE = "device"  # The job was on an accelerator. It is noted only with a read.
+    ON_DEVICE = "device"  # It was at an operation that may wait for the accelerator that the job was on.
+    LATE = "late"  # The thread had kept the GIL until it got there. It is noted only on an accelerator.
     CUT = "cut"  # There was no room for the frames further in.
 
 

@@ -5,10 +5,24 @@ from collections.abc import Collection, Iterator
 
 from otel_train.record import samples
 from otel_train.record.breakdown import Part
-from otel_train.record.judging import LINE, MODEL, OWN, REST, SYNC, THREAD, WAIT, WORKER, Stack, judge
+from otel_train.record.judging import HIDDEN, LINE, MODEL, OWN, READ, REST, SYNC, THREAD, WAIT, WORKER, Stack, judge
 from otel_train.record.samples import Code
 
-__all__ = ["LINE", "MODEL", "OWN", "REST", "SYNC", "THREAD", "WAIT", "WORKER", "Code", "Stack", "unfold"]
+__all__ = [
+    "HIDDEN",
+    "LINE",
+    "MODEL",
+    "OWN",
+    "READ",
+    "REST",
+    "SYNC",
+    "THREAD",
+    "WAIT",
+    "WORKER",
+    "Code",
+    "Stack",
+    "unfold",
+]
 
 SAMPLE_SECONDS = 0.05  # What one sample stands for at the default rate, until a long run is sampled less often.
 _part_named = functools.lru_cache(maxsize=4096)(Part.named)

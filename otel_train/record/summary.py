@@ -12,8 +12,10 @@ from msgspec.structs import astuple, replace
 
 from otel_train import names
 from otel_train.phases import phases_where
+from otel_train.record import tables
 from otel_train.record.breakdown import UNEXPLAINED, WAITING, Breakdown, Part, is_evaluation
 from otel_train.record.process import Process
+from otel_train.record.sensors import Sensors
 from otel_train.record.spans import Attributes, SpanData
 
 _MAX_PARTS = 48  # In a summary. Backends limit a span's attributes.
@@ -168,6 +170,10 @@ class RankStep(Struct, gc=False):
     by_operators: bool  # Whether its FLOPs are from a count of operators.
     lacks_detail: bool  # Whether it was kept with no detail, for being slow, having failed or a non-training phase.
     waiting: float  # Seconds.
+    caught_up: tuple[tables.CaughtUp, ...] | None  # It is None unless events timed the step.
+    modules: tables.ModuleTable | None
+    collective_totals: tuple[tables.Collective, ...] | None
+    sensors: Sensors | None
 
     @property
     def rank(self) -> int:
@@ -227,6 +233,10 @@ def summarise(process: Process, rank: SpanData, breakdown: Breakdown) -> RankSte
     detail = detail or _from_spans(breakdown)
     if names.HIDDEN_WAITS in attributes:
         detail.hidden_waits.append(UNEXPLAINED)
+    # An allocator that reports what it reserves has a peak too, so where that is absent, it was known to be wrong.
+    peak = number(names.MEMORY_PEAK) or (
+        None if names.MEMORY_RESERVED in attributes else number(names.MEMORY_ALLOCATED)
+    )
     return RankStep(
         process=process,
         number=int(number(names.STEP) or 0),
@@ -238,7 +248,7 @@ def summarise(process: Process, rank: SpanData, breakdown: Breakdown) -> RankSte
         total=total,
         collectives=int(number(names.COLLECTIVES) or 0),
         overhead=number(names.OVERHEAD_SECONDS),
-        memory=Memory(number(names.MEMORY_PEAK) or number(names.MEMORY_ALLOCATED), *map(number, _MEMORY)),
+        memory=Memory(peak, *map(number, _MEMORY)),
         sees_waits=attributes.get(names.TIMING, "host") != "host" or attributes.get(names.DEVICE_TYPE, "cpu") == "cpu",
         hidden_waits=tuple(detail.hidden_waits),
         profiled=names.PROFILED in attributes or names.PROFILE_PATH in attributes,
@@ -258,6 +268,10 @@ def summarise(process: Process, rank: SpanData, breakdown: Breakdown) -> RankSte
         by_operators=names.FLOPS_METHOD in attributes,
         lacks_detail=names.WITHOUT_DETAIL in attributes,
         waiting=sum([seconds for part, seconds in detail.parts.items() if part.phase == names.WAIT]),
+        caught_up=tables.decode(attributes, names.CAUGHT_UP, tuple[tables.CaughtUp, ...]),
+        modules=tables.decode(attributes, names.MODULES, tables.ModuleTable),
+        collective_totals=tables.decode(attributes, names.COLLECTIVE_TOTALS, tuple[tables.Collective, ...]),
+        sensors=Sensors.of(rank),
     )
 
 

@@ -15,6 +15,7 @@ from otel_train.assembly.pauses import Pauses
 from otel_train.clock import clock
 from otel_train.faults import contained, say
 from otel_train.monitor import memory
+from otel_train.monitor.sensors import DeviceSensors
 from otel_train.monitor.stacks import frames
 from otel_train.monitor.stacks.startup import StartupSampler
 from otel_train.monitor.thread import Monitor
@@ -63,6 +64,7 @@ class Session:
         self._pipeline: Pipeline | None = None
         self._watchdog: Watchdog | None = None
         self._monitor = Monitor()
+        self._sensors = DeviceSensors()
         self._pauses = Pauses()
         self._stalls = stalls.Stalls()
         self._kind = ProcessKind.RANK
@@ -181,7 +183,7 @@ class Session:
         if settings.stacks_hz and not frames.why_unsafe() and self._kind is not ProcessKind.HELPER:
             self.sampler = Sampler(Rate(settings.stacks_hz, settings.budget_percent), state_file)
         resource, links = variables.resource(process, self._about()), [*links, *variables.launcher_links()]
-        origin = Origin(process, resource, epoch, links, self.sampler, self._pauses, self._stalls)
+        origin = Origin(process, resource, epoch, links, self.sampler, self._sensors, self._pauses, self._stalls)
         self._pauses.listen()
         state_file.describe(process, epoch)
 
@@ -216,6 +218,7 @@ class Session:
         """Stop the threads and note how the run ended. Return whether the record was closed by the deadline."""
         self.expect_no_progress()
         self._monitor.stop()
+        self._sensors.follow(None)
         self._pauses.stop()
         pipeline, sampler = self._pipeline, self.sampler
         self._pipeline = self._watchdog = self.sampler = None
@@ -237,6 +240,8 @@ class Session:
         self._stepping_thread = trace.thread
         if self._startup is not None:
             trace.startup_stacks = self._end_startup()
+        if trace.device.uuid != self._sensors.uuid and self._pipeline is not None:
+            self._sensors.follow(trace.device.uuid)
         if self.sampler is not None:
             self.sampler.step_began(trace)
         if (watchdog := self._watchdog) is not None:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from otel_train.devices.device import Device
 from otel_train.devices.readback import Late
 from otel_train.record.process import Process
+from otel_train.tape.collectives import CollectiveCall
+from otel_train.tape.modules import StampedModules
 from otel_train.tape.span import StampedSpan
 
 MAX_SPANS = 4000  # In one trace, not counting waits.
@@ -32,6 +34,8 @@ class StampedTrace:
     dropped = 0  # Spans for which it had no room.
     # For a step whose models' structure gives no FLOPs: those of each span by its id, or why there are none.
     recount: Callable[[], dict[int, int] | str] | None = None
+    modules: StampedModules | None = None  # Set in the occasional step in which they are timed.
+    collectives: list[CollectiveCall] | None = None
     startup_stacks = ""  # Set in a process's first step.
     lost_work = False  # Whether a model's span was dropped. The step's totals would be too low, and are left out.
     # What to add to a device time to get the host's. It is set, once for all spans, when every mark has been read.
@@ -47,3 +51,4 @@ class StampedTrace:
         root = StampedSpan(self.root.phase)
         root.span_id = self.root.span_id
         self.root, self.spans, self.late, self.recount = root, [], [], None
+        self.modules = self.collectives = None

@@ -22,6 +22,7 @@ from otel_train.record.stacks import Code
 from otel_train.record.state import COLLECTIVES, PROGRESS, RAN_OUT, TOTAL_COLLECTIVES
 from otel_train.session.session import Session
 from otel_train.settings import Settings
+from otel_train.tape.collectives import CollectiveCall
 from otel_train.tape.errors import failure_of
 from otel_train.tracing import context, pools
 from otel_train.tracing.dynamo import never_compiled
@@ -33,7 +34,7 @@ from otel_train.tracing.steps.boundaries import Steps
 from otel_train.tracing.steps.detector import STARTERS, Detector
 from otel_train.tracing.steps.handover import Handover
 from otel_train.tracing.timing import Timing
-from otel_train.tracing.trace import FULL, Trace
+from otel_train.tracing.trace import FULL, MAX_WAITS, Trace
 from otel_train.tracing.traces import Traces
 
 _MAX_CHECKED = 8  # In a step.
@@ -231,6 +232,14 @@ class Recorder:
         words = self.state_file.words
         self.state_file.update({COLLECTIVES: words[COLLECTIVES] + 1, TOTAL_COLLECTIVES: words[TOTAL_COLLECTIVES] + 1})
 
+    def collective_called(self, call: CollectiveCall) -> None:
+        """Keep the call for the step's table of collectives."""
+        if (trace := self.steps.trace) is not None and not trace.lacks_detail:
+            if trace.collectives is None:
+                trace.collectives = []
+            if len(trace.collectives) < MAX_WAITS:
+                trace.collectives.append(call)
+
     def data_fetched(self, *, ran_out: bool) -> None:
         """Note whether the latest fetch of training data found the data exhausted."""
         if ran_out != self.state_file.words[RAN_OUT]:
@@ -272,6 +281,8 @@ class Recorder:
 
     def autograd_runs_here(self) -> None:
         self.timing.autograd_thread = get_ident()
+        if sampler := self.session.sampler:
+            sampler.autograd_runs_here()
 
     def backward_ended(self, outer: Span | None) -> None:
         """Note that a backward pass has ended. `outer` is the span of the pass around it, if there is one."""

@@ -2,8 +2,7 @@
 
 import heapq
 import os
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
 
 from otel_train import names
 from otel_train.analysis.diagnosis.checks.stops import LaunchEnding
@@ -11,6 +10,8 @@ from otel_train.analysis.diagnosis.finding import FAULTS, Finding, count, durati
 from otel_train.analysis.report import PhaseRow, Rates, Report
 from otel_train.record.blame import place
 from otel_train.record.breakdown import Part
+from otel_train.views import device
+from otel_train.views.tables import Table, amount, percent, teraflops
 
 _MAX_ROWS = 40
 _MAX_FUNCTIONS = 8
@@ -28,42 +29,6 @@ _STOPPED = {
     "interrupted": "was ended while it was stuck",
     "keyboard": "was interrupted from the keyboard",
 }
-
-
-class Table(NamedTuple):
-    """The first column is a name, and the others are figures."""
-
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-    bars: Sequence[float] = ()  # Shares to draw beside the first rows.
-
-    def without_empty_columns(self) -> "Table":
-        keep = [i for i in range(len(self.header)) if any(row[i] for row in self.rows)]
-        return Table(
-            self.title, [self.header[i] for i in keep], [[row[i] for i in keep] for row in self.rows], self.bars
-        )
-
-
-def amount(value: float | None) -> str:
-    if value is None:
-        return ""
-    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
-        if value >= size * (10 if suffix == "k" else 0.9995):
-            return f"{value / size:.3g}{suffix}" if value < size * 999.5 else f"{value / size:.0f}{suffix}"
-    return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
-
-
-def teraflops(rate: float | None) -> str:
-    if rate is None:
-        return ""
-    if rate >= 1e14:
-        return f"{rate / 1e12:,.0f}"
-    return f"{rate / 1e12:.3g}" if rate >= 1e9 else f"{rate / 1e12:.5f}"
-
-
-def percent(share: float | None) -> str:
-    return "" if share is None else f"{share:.1%}"
 
 
 def headline(report: Report) -> str:
@@ -95,6 +60,7 @@ def job_lines(report: Report) -> Iterator[str]:
         yield " ".join(f"{_name_of(ending, job.endings)} {_in_words(ending)}." for ending in job.endings)
     elif job.endings and job.endings[0].how == "keyboard":  # Any other ending has a finding, or needs no word.
         yield f"It {_in_words(job.endings[0])}."
+    yield from device.lines(report)
 
 
 def _name_of(ending: LaunchEnding, endings: list[LaunchEnding]) -> str:
@@ -239,6 +205,7 @@ def other_tables(report: Report) -> Iterator[Table]:
             for s in report.pipeline_stages
         ]
         yield Table("Pipeline stages, a step on one rank", ["stage", "ranks", "work", "wait"], rows)
+    yield from device.tables(report)
     if report.functions:
         yield _function_table(report)
     if report.stages:
@@ -286,6 +253,7 @@ def facts(report: Report) -> Iterator[str]:
         yield f"The median of {count(report.measured_steps, 'step')} takes {duration(report.step_median_seconds)}."
     if (speedup := report.what_if.balanced_speedup or 1) >= 1.05:
         yield f"If all ranks took the same time over their work, steps would be {speedup:.2f} times as fast."
+    yield from device.facts(report)
     for phase in report.phases:
         if (rates := phase.rates).seconds_per_token:
             read = f", reading {amount(rates.bytes_per_second / 1e9)} GB/s" if rates.bytes_per_second else ""

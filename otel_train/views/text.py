@@ -17,6 +17,7 @@ from otel_train.record.blame import in_words
 from otel_train.record.breakdown import Part
 from otel_train.text import printable
 from otel_train.views import figures
+from otel_train.views.tables import Table
 
 WIDTH = 100
 AS_TEXT: dict[str, Any] = {"highlight": False, "markup": False, "emoji": False}
@@ -75,13 +76,13 @@ def _print_finding(finding: Finding, out: Console) -> None:
     out.print(Padding(grid, (0, 0, 1, 0), expand=False))
 
 
-def _print_table(table: figures.Table, out: Console) -> None:
+def _print_table(table: Table, out: Console) -> None:
     out.print(plain(table.title, "bold"))
     if table.bars:
         block = "█" if out.encoding.startswith("utf") else "#"
         bars = [block * round(share * _BAR) for share in table.bars] + [""] * 2
         rows = [[*row[:2], bar, *row[2:]] for row, bar in zip(table.rows, bars, strict=False)]
-        table = figures.Table(table.title, [*table.header[:2], "", *table.header[2:]], rows)
+        table = Table(table.title, [*table.header[:2], "", *table.header[2:]], rows)
     shown = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     shown.add_column(table.header[0], overflow="fold")
     for title in table.header[1:]:
@@ -118,7 +119,7 @@ def print_comparison(comparison: Comparison, out: Console) -> None:
     ]
     header = ["phase", "A", "B", "noise", "by the step", "by the token"]
     out.print(_lines([f"A: {comparison.before}", f"B: {comparison.after}"], "bold"))
-    _print_table(figures.Table("", header, rows).without_empty_columns(), out)
+    _print_table(Table("", header, rows).without_empty_columns(), out)
     verdict, unit = comparison.verdict, "token" if comparison.step.per_token else "step"
     out.print("A change in brackets is within the noise.", style="dim")
     if verdict.significant and verdict.change:
@@ -132,7 +133,7 @@ def print_comparison(comparison: Comparison, out: Console) -> None:
     if comparison.differences:
         out.print()
         rows = [[found.name, str(found.before), str(found.after)] for found in comparison.differences]
-        _print_table(figures.Table("What differs", ["", "A", "B"], rows), out)
+        _print_table(Table("What differs", ["", "A", "B"], rows), out)
     for name, stops in (("A", comparison.before_stops), ("B", comparison.after_stops)):
         for stop in stops:
             out.print(plain(f"{name} crashed or hung: {stop}".replace("\n", " "), "bold red"))

@@ -9,6 +9,11 @@ from otel_train.analysis.model.causes import Cause
 from otel_train.analysis.model.run import RecordedRun
 
 CHEAPER = "Make it cheaper, keep its result if that does not change, or run it only every so many steps."
+# For a device that waits for the host, whether our own marks or a profile has shown that.
+SMALL_KERNELS = "Its kernels are so small that it finishes each before the host has launched the next."
+LAUNCH_LESS = "Launch fewer and larger ones: use torch.compile, CUDA graphs or a larger batch."
+LAUNCH_LESS_COMPILED = 'Launch fewer and larger ones: compile with mode="reduce-overhead", or use a larger batch.'
+READ_ON_DEVICE = "Keep the decision on the device, as torch.where and clamp do, or read once a step."
 
 # A trainer is known by a setting that only it records.
 _HF, _LIGHTNING, _PLAIN = "per_device_train_batch_size", "log_every_n_steps", ""
@@ -59,6 +64,7 @@ _SWITCHES = (
 # Each pattern is for the call that the time goes to, with advice, and the topic of any switch.
 _BY_CALL = (
     (re.escape(names.TENSOR_LOOP), "If the operations are many, do them as one on the whole batch.", ""),
+    (re.escape(names.SHORT_PYTHON), f"Look at the Python that runs just before that line. {CHEAPER}", ""),
     (r"(time|asyncio)\.sleep", "It waits there, as for a service or a retry. Wait less, or for several at once.", ""),
     (
         r"(requests|urllib3?|http|httpx|aiohttp|socket|ssl|openai)\..*",

@@ -47,6 +47,7 @@ class Books:
         self.explained = np.zeros(len(self.wall))  # The change that has been claimed, by row.
         self.for_more_work = np.zeros(len(self.wall))  # The change that goes with a step's having more work, by row.
         self.blamed: set[Process] = set()
+        self.named_classes: set[tuple[str, str | None]] = set()  # Of modules, each with the class around it.
         self._named: dict[Code, float] = {}  # The seconds a step of the findings so far, by their place in the code.
 
     def parts_of(self, *phases: str) -> list[Part]:
@@ -60,6 +61,11 @@ class Books:
             for pattern, seconds in ((LEVEL, self.level), (CHANGE, self.change))
             if pattern in patterns and part in self.table.parts
         ]
+
+    def claimed_in(self, part: Part) -> float:
+        """Return the mean seconds a step that findings have claimed so far of the typical rank's time in a part."""
+        column, ledger = self.table.parts.index(part), self.ledger
+        return self.table.mean((ledger.level + ledger.change - self.level - self.change)[:, column])
 
     def up_to(self, seconds: Array, *parts: Part) -> list[Entry]:
         """Return entries for as much of these seconds as the parts still hold in each row, the level first."""

@@ -8,12 +8,14 @@ from otel_train.analysis.diagnosis.books import Books
 from otel_train.analysis.diagnosis.checks import all as checks
 from otel_train.analysis.diagnosis.explainers import (
     contention,
+    host_bound,
     idle,
     long_tail,
     more_work,
     padding,
     recompiles,
     settings,
+    slow_modules,
     stages,
 )
 from otel_train.analysis.diagnosis.finding import FAULTS, MAX_STEPS, STOPS, Finding
@@ -29,10 +31,13 @@ _IN_ORDER = (
     more_work.of_steps,
     excess.find,
     stages.find,
+    slow_modules.on_slow_paths,
     settings.find,
     changes.lone_and_lasting,
     levels.with_own_kinds,
+    slow_modules.find,
     hotspots.find,
+    host_bound.find,
     long_tail.find,
     padding.find,
     levels.slow_phases,

@@ -6,7 +6,7 @@ import numpy as np
 
 from otel_train.analysis.diagnosis import advice
 from otel_train.analysis.diagnosis.books import CHANGE_SHARE, Books
-from otel_train.analysis.diagnosis.explainers import more_work
+from otel_train.analysis.diagnosis.explainers import more_work, throttling
 from otel_train.analysis.diagnosis.finding import Finding, cost, duration
 from otel_train.analysis.diagnosis.locate import cause_of_excess, mostly_in
 from otel_train.analysis.diagnosis.slow_steps import slow_step
@@ -76,6 +76,10 @@ def _straggler(books: Books, process: Process, entries: list[Entry]) -> Finding:
     if cause is not None:
         summary += f" The difference is{mostly_in(cause).removeprefix(',')}"
         remedy = advice.for_cause(books.run, cause, _WHY_THAT_RANK)
+    elif phase_named(first.part.phase).is_model_work and (
+        throttled := throttling.of_straggler(books.run, process, set(books.table.numbers[rows].tolist()))
+    ):
+        summary, remedy = f"{summary} {throttled}", throttling.ADVICE
     for entry in entries[1:4]:
         if (seconds := books.seconds([entry])) >= 0.1 * books.seconds(entries):
             where = in_words(entry.part) + mostly_in(_cause(books, process, entry))

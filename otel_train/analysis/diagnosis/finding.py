@@ -56,7 +56,7 @@ def size(bytes_: float) -> str:
     for unit, name in ((1e9, "GB"), (1e6, "MB")):
         if bytes_ >= unit:
             return f"{bytes_ / unit:,.{1 if bytes_ < 10 * unit else 0}f} {name}"
-    return f"{bytes_ / 1e3:.3g} kB"
+    return f"{bytes_ / 1e3:.3g} kB" if bytes_ >= 1e3 else f"{bytes_:.0f} B"
 
 
 def count(number: int, noun: str) -> str:

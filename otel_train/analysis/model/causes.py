@@ -67,6 +67,8 @@ class Cause:
         calling = [f"calling `{self.call}`"] if self.call else []
         if self.call == names.TENSOR_LOOP:
             words.append("a Python loop of tensor operations")
+        elif self.call == names.SHORT_PYTHON:
+            words.append("in short stretches of plain Python just before that line")
         elif self.deeper is None:
             words += calling
         elif all(stack.kind == stacks.WAIT for stack in self.stacks):

@@ -55,6 +55,9 @@ def joined(remote_calls: list[RankStep], leader: RankStep) -> RankStep:
         tail=max(filter(None, (remote_call.tail for remote_call in remote_calls)), default=None),
         overlapped=None,
         passes=None,
+        caught_up=None if last.caught_up is None else tuple(r for call in remote_calls for r in call.caught_up or ()),
+        modules=next((remote_call.modules for remote_call in remote_calls if remote_call.modules), None),
+        collective_totals=tuple(row for call in remote_calls for row in call.collective_totals or ()) or None,
     )
 
 
@@ -62,6 +65,7 @@ def absent(usual: RankStep, leader: RankStep) -> RankStep:
     """Return a step in which nobody called the process."""
     nothing = replace(usual, seconds=0.0, parts={}, work={}, total=Work(), stacks="", remote_calls=0, overhead=None)
     nothing = replace(nothing, inside=None, settings=None, reward=None, not_finite=None, crash=None, tail=None)
+    nothing = replace(nothing, caught_up=usual.caught_up and (), modules=None, collective_totals=None, sensors=None)
     return replace(joined([nothing], leader), number=leader.number)
 
 

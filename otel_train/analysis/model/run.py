@@ -12,15 +12,18 @@ import numpy as np
 from otel_train import names
 from otel_train.analysis.model import remote_calls
 from otel_train.analysis.model.job import Job, chain
+from otel_train.analysis.model.modules import typical_rows
 from otel_train.analysis.model.stack_profile import StackProfile
 from otel_train.analysis.model.step_history import Array, StepHistory
 from otel_train.analysis.model.unwinding import Unwinding
 from otel_train.record.breakdown import Part
 from otel_train.record.history import STEP, TRAINING
+from otel_train.record.host_bound import Calibration
 from otel_train.record.process import Process
 from otel_train.record.spans import Attributes, SpanData
 from otel_train.record.state import Losses, RankState
 from otel_train.record.summary import RankStep, Work
+from otel_train.record.tables import ModuleRow
 
 
 class Recompile(NamedTuple):
@@ -365,7 +368,16 @@ class RecordedRun:
         )
 
     def stack_profile_of_ranks(self, ranks: Iterable[RankStep]) -> StackProfile:
-        return StackProfile(ranks, on_cpu=self.launch.device_type in (None, "cpu"))
+        return StackProfile(ranks, self._calibration, on_cpu=self.launch.device_type in (None, "cpu"))
+
+    @cached_property
+    def _calibration(self) -> Calibration:
+        return Calibration(self.rank_steps)
+
+    @cached_property
+    def modules(self) -> list[ModuleRow]:
+        """Return each class of module's figures for a mean step of one rank, largest first."""
+        return typical_rows(self.rank_steps)
 
     def work(self, *phases: str) -> Work:
         """Return the work of these phases, summed over the steady steps and all ranks."""

@@ -7,27 +7,23 @@ from typing import Any
 import torch
 
 from otel_train import faults, names
+from otel_train.counting.layers import plain
 from otel_train.integrations.hooks import Around, Call, HookFunction, detail
 from otel_train.integrations.patching import Hook
 from otel_train.integrations.torch import streams, training
+from otel_train.integrations.torch.collectives import COLLECTIVES, Signature, size_of
 from otel_train.integrations.torch.inputs import tensors_in
 from otel_train.integrations.torch.state import thread
+from otel_train.passive import fields
 from otel_train.record.state import FORWARD_PASSES
+from otel_train.signal_safe import WeakMap
+from otel_train.tape.collectives import CollectiveCall
 from otel_train.tracing.dynamo import never_compiled
 from otel_train.tracing.recorder import Recorder
 from otel_train.tracing.span import Span
 
-# Each with the position of its `async_op` argument, if it has one. Older versions of torch lack some.
-_COLLECTIVES: dict[str, int | None] = {
-    **dict.fromkeys(("all_reduce", "all_gather", "broadcast", "all_to_all"), 3),
-    **dict.fromkeys(("all_gather_single", "all_gather_into_tensor"), 3),
-    **dict.fromkeys(("reduce", "gather", "scatter"), 4),
-    **dict.fromkeys(("reduce_scatter", "reduce_scatter_single", "reduce_scatter_tensor"), 4),
-    "all_to_all_single": 5,
-    "barrier": 1,
-    **dict.fromkeys(("all_gather_object", "gather_object", "broadcast_object_list", "scatter_object_list"), None),
-    **dict.fromkeys(("monitored_barrier", "send", "recv", "send_object_list", "recv_object_list"), None),
-}
+_NO_SIGNATURE = Signature()
+_sizes: WeakMap[int] = WeakMap()
 
 
 def _blocked_span(recorder: Recorder) -> Span | None:
@@ -38,20 +34,25 @@ def _blocked_span(recorder: Recorder) -> Span | None:
     return None if span is None or span.phase == names.WAIT else span
 
 
-def _collective(name: str, async_position: int | None = None, *, counts: bool = True) -> HookFunction:
+def _collective(name: str, signature: Signature = _NO_SIGNATURE, *, counts: bool = True) -> HookFunction:
     def hook(recorder: Recorder, call: Call) -> Around:
         is_passed_on = thread.counter is not None and thread.counter.running == name  # It has been here already.
         if is_passed_on or (outer := _blocked_span(recorder)) is None:
             return
         if counts:
             recorder.collective_entered()
-        if recorder.timing.device.on_side_stream():
+        size, bus_bytes = size_of(call, signature, recorder.session.world_size)
+        is_async = signature.async_position is not None and call.get(signature.async_position, "async_op")
+        if is_beside := recorder.timing.device.on_side_stream():
             streams.watch_joins(recorder)
             if not training.current.parallelism.sees_joins:  # The phase's self time may hold waiting.
                 outer.set_attribute(names.HIDDEN_WAITS, True)
-        elif async_position is None or not call.get(async_position, "async_op"):
-            with Span(names.WAIT, name):
+        if not is_beside and not is_async:
+            with Span(names.WAIT, name) as wait:
+                recorder.collective_called(CollectiveCall(name, size, bus_bytes, wait.span_id))
                 yield
+        elif counts:
+            recorder.collective_called(CollectiveCall(name, size, bus_bytes, 0))
 
     hook.__qualname__ = name
     return hook
@@ -81,11 +82,23 @@ def ddp_output(recorder: Recorder, call: Call) -> Around:
             is_due, training.current.parallelism.syncs_gradients = False, True
 
     if is_due:
+        training.current.parallelism.gradient_bytes = _gradient_bytes(call.instance)
         nodes = [tensor.grad_fn for tensor in tensors_in(output) if tensor.grad_fn is not None]
         for node in nodes:
             node.register_prehook(reached)
         if not nodes:  # The output is an object of the user's own, so the next pass is our best guess.
             training.current.parallelism.syncs_gradients = True
+
+
+def _gradient_bytes(ddp: Any) -> int | None:
+    """Return the size of the gradients that DDP reduces, or None if a hook of the user's decides what is sent."""
+    own = fields(ddp)
+    if own.get("_comm_hooks"):
+        return None
+    if ddp not in _sizes:  # DDP settles on its weights as it is made.
+        trained = (plain(weight) for weight in own.get("_module_parameters", ()) if plain(weight).requires_grad)
+        _sizes[ddp] = sum(weight.numel() * weight.element_size() for weight in trained)
+    return _sizes.get(ddp) or None
 
 
 @contextmanager
@@ -108,6 +121,9 @@ def gradient_waits(recorder: Recorder, node: Any) -> Iterator[None]:
             with faults.contained("Timing the wait for gradients"):
                 recorder.collective_entered()
                 recorder.open(wait, parent)
+                # Most of the reduction ran beside backward, so its bytes over this wait would be no bandwidth.
+                size = training.current.parallelism.gradient_bytes
+                recorder.collective_called(CollectiveCall("gradients", size, None, wait.span_id))
                 training.current.settings.gradient_wait_began(recorder, wait)
 
     @never_compiled
@@ -130,8 +146,8 @@ def gradient_waits(recorder: Recorder, node: Any) -> Iterator[None]:
 
 HOOKS = [
     *(
-        Hook("torch", f"distributed.{name}", _collective(name, position), optional=True)
-        for name, position in _COLLECTIVES.items()
+        Hook("torch", f"distributed.{name}", _collective(name, signature), optional=True)
+        for name, signature in COLLECTIVES.items()
     ),
     Hook("torch", "distributed.Work.wait", _collective("async", counts=False), optional=True),
     Hook("torch", "_C.Future.wait", _collective("future", counts=False), optional=True),

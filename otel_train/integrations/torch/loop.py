@@ -53,12 +53,16 @@ def backward(recorder: Recorder, call: Call) -> Around:
     outputs, _, _, creates_graph, inputs = call.args[:5]
     loss = outputs[0] if outputs and issubclass(type(outputs[0]), torch.Tensor) else None
     root = None if loss is None else loss.grad_fn
+    is_on_cpu = loss is not None and loss.is_cpu and recorder.timing.device.module is None
     # On a lone CPU there is neither another rank to wait for, nor a thread of autograd's to follow.
-    is_alone = is_grad or (recorder.session.world_size == 1 and loss is not None and loss.is_cpu)
+    is_alone = is_grad or (recorder.session.world_size == 1 and is_on_cpu)
+    timer = state.modules.timer
+    is_timed = timer is not None and timer.trace is steps.trace and not is_grad
+    timed = timer.backward(outputs) if timer is not None and is_timed else nullcontext()
     if is_nested:
         if recorder.backward is not None:  # Re-entrant checkpointing.
             state.work.recomputed(outputs, inputs)
-            with nullcontext() if is_alone else gradient_waits(recorder, root):
+            with nullcontext() if is_alone else gradient_waits(recorder, root), timed:
                 yield
         return
     if not is_grad and not steps.updates:
@@ -78,7 +82,8 @@ def backward(recorder: Recorder, call: Call) -> Around:
             if not is_grad:
                 state.settings.backward_began(recorder, span, root)
                 _check(recorder, "loss", loss)
-            yield None if span is outer else span
+            with timed:
+                yield None if span is outer else span
             state.work.backward_ended()
     finally:
         thread.is_unobserved, state.parallelism.syncs_gradients = was_unobserved, False

@@ -33,6 +33,7 @@ from otel_train.integrations.torch import training
 from otel_train.integrations.torch.calls import ModelCall
 from otel_train.integrations.torch.counter import TRANSFORMED
 from otel_train.integrations.torch.detours import COMPILED
+from otel_train.integrations.torch.layers.timer import running
 from otel_train.integrations.torch.state import thread, unobserved
 from otel_train.passive import contents, fields, is_a
 from otel_train.phases import ModelCalls, phases_where
@@ -83,11 +84,17 @@ def install() -> None:
         # On an accelerator, checkpointing recomputes each layer on a thread of autograd's.
         recorder = None if thread.is_unobserved else current.recorder
         is_observed = recorder is not None and recorder.backward is None and not recorder.steps.skips_detail
-        if is_observed and not (id(type(self)) in _LOSSES and not self._modules and torch.is_grad_enabled()):
-            return outermost(self, *args, **kwargs)
-        if is_stock and self._compiled_call_impl is None:
-            return self._call_impl(*args, **kwargs)  # All that the original would do, so that we add no frame.
-        return original(self, *args, **kwargs)
+        timer = running.timer
+        is_timed = timer is not None and timer.enter(self)
+        try:
+            if is_observed and not (id(type(self)) in _LOSSES and not self._modules and torch.is_grad_enabled()):
+                return outermost(self, *args, **kwargs)
+            if is_stock and self._compiled_call_impl is None:
+                return self._call_impl(*args, **kwargs)  # All that the original would do, so that we add no frame.
+            return original(self, *args, **kwargs)
+        finally:
+            if timer is not None and is_timed:
+                timer.leave(self, args)
 
     training.begin(is_first=True)
     hooks.adapt_to(torch)
@@ -178,11 +185,18 @@ def model_call(recorder: Recorder, call: Call) -> Around:
         if not needs_no_count and (obstacle := _obstacle(call, model)):
             now.work.rule_out(obstacle)
         now.work.call_begins(recorder, seen, call)
+    timer, trace = None, span.trace
+    if learns and is_here and trace is not None and trace.step is not None and trace.step >= now.modules.due_at:
+        timer = now.modules.timer_for(recorder, trace, is_counted=seen.counter is not None)
     try:
         with seen:
             if not is_evaluation and (measured is not None or thread.counter is not None):
                 seen.look_closely(call.instance, call.args[1:])
-            output = yield None if span is outer else span
+            if timer is None:
+                output = yield None if span is outer else span
+            else:
+                with timer.model_call(call.instance, id(model), call.args[1:]):
+                    output = yield None if span is outer else span
     finally:
         if measured is not None:
             seen.check_structure(may_be_compiled=now.has_compiled)

@@ -27,6 +27,8 @@ def watch_joins(recorder: Recorder) -> None:
     ):
         if inspect.isfunction(getattr(getattr(module, kind, None), name, None)):
             patching.patch(getattr(module, kind), name, hook)
+    if inspect.isroutine(module.synchronize):
+        patching.patch(module, "synchronize", host_waits_for_device)
 
 
 def _join(recorder: Recorder) -> Around:
@@ -53,3 +55,8 @@ def host_waits_for_stream(recorder: Recorder, call: Call) -> Around:
     """Time the host's wait for a side stream, as with offload. The span shows how long compute had nothing to do."""
     if not recorder.timing.device.is_compute(call.instance):
         yield from _join(recorder)
+
+
+def host_waits_for_device(recorder: Recorder, call: Call) -> Around:
+    """Time the host's wait for all streams, with which ZeRO ends backward. The span begins once compute is done."""
+    yield from _join(recorder)

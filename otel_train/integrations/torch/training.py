@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from otel_train.counting.models import forget_models
+from otel_train.integrations.torch.layers.schedule import Schedule
 from otel_train.integrations.torch.learner import Learner
 from otel_train.integrations.torch.rollouts import Rollouts
 from otel_train.integrations.torch.settings import SlowSettings
@@ -22,6 +23,7 @@ class Parallelism:
     splits_sequences: bool = False  # Context parallelism: each rank sees its own part of every sequence.
     sees_joins: bool = False  # Whether compute has been seen to wait for a side stream.
     syncs_gradients: bool = False  # Whether the backward pass that is under way ends in DDP's all-reduce.
+    gradient_bytes: int | None = None  # What that reduces.
 
     @contextlib.contextmanager
     def of_trainer(self, batch_ranks: int, *, splits_sequences: bool) -> Iterator[None]:
@@ -43,6 +45,7 @@ class TrainingState:
         self.work = Work()
         self.rollouts = Rollouts()
         self.settings = SlowSettings()
+        self.modules = Schedule()
         self.log = TrainerLog()
 
 

@@ -10,18 +10,23 @@ from otel_train.monitor.stacks import bytecode
 from otel_train.monitor.stacks.bytecode import Doing, Instructions
 from otel_train.monitor.stacks.places import Running
 from otel_train.monitor.stacks.sources import imported_name, namespace_of, source_of, uses_torch
-from otel_train.record.samples import Activity
+from otel_train.record.samples import Activity, Fact, Observation
 
 # The Python in these packages is how a tensor operation or an engine's step is carried out.
 _RUNTIMES = ("torch", "triton", "vllm", "sglang", "deepspeed")
 _BLOCKING_MODULES = ("threading", "selectors", "queue", "multiprocessing.connection", "concurrent.futures.thread")
 _BLOCKING_CALLS = ("wait", "acquire", "get", "join", "result", "recv", "select", "poll")
 _SYNCS = ("item", "tolist", "cpu", "numpy", "synchronize", "float", "int", "bool", "print", "__format__", "__repr__")
+# On an accelerator these wait too: a copy, and any operation of whose result the host must know the size or the truth.
+_MAY_SYNC = (
+    *("to", "cuda", "nonzero", "argwhere", "unique", "unique_consecutive", "masked_select", "bincount"),
+    *("equal", "allclose", "is_nonzero", bytecode.TRUTH),
+)
 _CONVERSIONS = ("tensor", "as_tensor", "from_numpy", "load", "save", "empty_cache")
 _MATMULS = ("matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "tensordot", "backward", "grad", "apply")
 _TAKE_TENSORS = ("sum", "max", "min", "any", "all", "abs", "pow", "list", "tuple", "next")
 _CONTAINER_METHODS = frozenset(name for kind in (list, dict, set, str) for name in dir(kind))
-_OF_OPERATION = {bytecode.OPERATOR: Activity.TENSORS, bytecode.MATMUL: Activity.LAYER}
+_OF_OPERATION = {bytecode.OPERATOR: Activity.TENSORS, bytecode.TRUTH: Activity.TENSORS, bytecode.MATMUL: Activity.LAYER}
 
 
 class Busy(NamedTuple):
@@ -36,6 +41,22 @@ def is_blocking(code: CodeType) -> bool:
     """Return whether a thread whose innermost frame is this one is waiting for another thread or process."""
     source = source_of(code.co_filename)
     return source.is_standard and source.module in _BLOCKING_MODULES
+
+
+def may_wait_for_device(seen: Observation) -> bool:
+    """Return whether a stack is at an operation that, on an accelerator, waits for the work that is queued."""
+    return seen.activity is Activity.SYNC or seen.call.rpartition(".")[2] in _MAY_SYNC
+
+
+def without_tensors(seen: Observation) -> Observation:
+    """Return the stack of a thread that was made to give the GIL up, and so was not inside a tensor's operation.
+
+    Python also pauses a thread just after a call such as `int(x)` or `max(a, b)`, whatever its arguments were.
+    """
+    if not seen.call.startswith("builtins.") or seen.activity is Activity.PYTHON:
+        return seen
+    call = "" if seen.activity is Activity.SYNC else seen.call  # A conversion is too quick to be where the time goes.
+    return seen._replace(call=call, activity=Activity.PYTHON, facts=seen.facts - {Fact.IN_LOOP})
 
 
 def busy_with(caller: Running | None, below: Sequence[Running], instructions: Instructions) -> Busy:
@@ -89,6 +110,8 @@ def _native_name(frame: Running, doing: Doing) -> str:
     """Return the name of the function being called: `time.sleep`, or `.item` where only the method is known."""
     if not privacy.has_file(frame.code):
         return ""
+    if doing.operation == bytecode.TRUTH:
+        return f".{bytecode.TRUTH}"
     root = imported_name(frame.source, doing.root) if doing.root else None
     if root is not None:
         return ".".join((root, *doing.attributes))

@@ -1,6 +1,7 @@
 """Reads what a frame is doing from its instruction. A function written in C has no frame, so only this can name it."""
 
 import dis
+import sys
 from bisect import bisect_right
 from operator import itemgetter
 from types import CodeType
@@ -8,6 +9,7 @@ from typing import NamedTuple
 
 CALL, OPERATOR, MATMUL = "call", "operator", "matmul"
 INTERPRETING = "interpreting"  # At a function's start or a loop's end, where Python pauses a thread that keeps the GIL.
+TRUTH = "__bool__"  # At the test of an `if` or an `assert`, which reads a tensor.
 OTHER = "other"  # Such as storing a name, which may free a tensor.
 
 _MAX_CACHED = 10_000
@@ -16,7 +18,9 @@ _MAX_LISTINGS = 40  # Each takes about 100 kB.
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME")
 # Python does not pause a thread at these. One that is found there has let go of the GIL, as tensors' operators do.
-_OPERATORS = ("BINARY", "INPLACE", "UNARY", "COMPARE_OP", "STORE_SUBSCR", "STORE_SLICE", "TO_BOOL", "FORMAT")
+_OPERATORS = ("BINARY", "INPLACE", "UNARY", "COMPARE_OP", "STORE_SUBSCR", "STORE_SLICE", "FORMAT")
+# Nor at these, except in Python 3.10, which pauses a thread at any jump.
+_TESTS = ("TO_BOOL",) if sys.version_info < (3, 11) else ("TO_BOOL", "POP_JUMP", "JUMP_IF")
 
 
 class Doing(NamedTuple):
@@ -77,6 +81,8 @@ class _Listing:
         jumps_back = "JUMP" in instruction.opname and instruction.argval <= instruction.offset
         if jumps_back or offset < 0 or instruction.opname == "RESUME":
             return Doing(INTERPRETING, loop=loop)
+        if instruction.opname.startswith(_TESTS):
+            return Doing(TRUTH, loop=loop)
         return Doing(OPERATOR if instruction.opname.startswith(_OPERATORS) else OTHER, loop=loop)
 
     def _loop_around(self, offset: int) -> range:

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import sys
 import threading
 from collections import deque
 from collections.abc import Iterator
@@ -9,11 +10,12 @@ from typing import Any, NamedTuple
 
 from otel_train.clock import clock
 from otel_train.monitor.stacks import frames
-from otel_train.monitor.stacks.activity import is_blocking
-from otel_train.monitor.stacks.cpu import Usage, program_threads
+from otel_train.monitor.stacks.activity import is_blocking, without_tensors
+from otel_train.monitor.stacks.cpu import BUSY, NativeThread, Usage, program_threads
 from otel_train.monitor.stacks.frames import RawStack
 from otel_train.monitor.stacks.rate import Rate
 from otel_train.monitor.stacks.sites import Site, Sites
+from otel_train.monitor.stacks.sources import source_of
 from otel_train.monitor.stacks.workers import Workers
 from otel_train.record import stacks
 from otel_train.record.samples import Activity
@@ -22,11 +24,11 @@ from otel_train.tape.trace import StampedTrace
 
 _BATCH = 2.0  # Seconds. While steps are short, the export thread gets there first.
 _LATE = 1_000_000
+_STARTS_BACKWARD = "torch.autograd.graph"
 _WAITS = (Activity.BLOCKED, Activity.SLEEP, Activity.SYNC)
 _MAX_KEPT = 200_000  # Samples of a step that has not ended.
 _MAX_ELSEWHERE = 8  # Spans on other threads or in tasks, in one sample.
 _MAX_THREADS = 16  # Besides the training thread, in one sample. The newest are taken.
-_BUSY = 0.2  # The share of a core from which a thread is at work.
 
 
 class Sample(NamedTuple):
@@ -39,12 +41,14 @@ class Sample(NamedTuple):
     kind: str = ""  # Set for what is not the span's own time: stacks.WORKER or stacks.THREAD.
     thread: str = ""
     waiter: Site | None = None  # The training thread's own site, where `site` is that of a thread that it waits for.
+    is_late: bool = False  # Whether the training thread had kept the GIL when the sample was due.
 
 
 class _Taken(NamedTuple):
     time: int
     seconds: float
-    had_to_wait: bool  # For the GIL.
+    had_to_wait: bool  # For the GIL, or for a core.
+    held: float  # The seconds of that wait which were surely for the GIL.
     own: RawStack  # The training thread's.
     others: dict[int, RawStack]
     elsewhere: list[tuple[int, RawStack]]  # With a span's id.
@@ -71,6 +75,8 @@ class Sampler:
         self._state_file = state_file
         self._thread = 0
         self._reader = frames.ThreadReader(0)
+        self._autograd: frames.ThreadReader | None = None
+        self._without_a_core = 0.0  # The seconds for which the sampling thread has had none.
         self._chance = random.Random()
         self._last = self._due = self._reduced_at = clock.nanoseconds()
         self._elsewhere: dict[int, tuple[int, Any]] = {}
@@ -90,6 +96,14 @@ class Sampler:
         self.training_task = asyncio.current_task() if is_in_task else None
         if self._steps < 4 or self._steps % 32 == 0:  # The loop is seldom another.
             self.sites.steps_begin_on(self._reader.read())
+
+    def autograd_runs_here(self) -> None:
+        """Sample the calling thread whenever the training thread is in backward. An accelerator has one of its own."""
+        if (ident := threading.get_ident()) not in (self._thread, self._usage.autograd.ident):
+            self._usage.autograd, self._autograd = (
+                NativeThread(ident, threading.get_native_id()),
+                frames.ThreadReader(ident),
+            )
 
     def pause(self) -> None:
         """Take no samples until the next step begins."""
@@ -115,11 +129,12 @@ class Sampler:
             # A thread that holds the GIL makes us late, so a sample stands for all the time since the last.
             seconds, self._last = (now - self._last) / 1e9, now
             self._age += seconds
-            own, position = self.sites.trimmed(self._reader.read())
+            own, position = self.sites.trimmed(self._own_stack())
             had_to_wait = now - self._due >= _LATE
+            held = self._waited_for_gil(now) if had_to_wait else 0.0
             elsewhere = list(self._stacks_elsewhere(own)) if self._elsewhere else []
             others = self._other_stacks(own, had_to_wait) if not elsewhere or had_to_wait else {}
-            self._taken.append(_Taken(now, seconds, had_to_wait, own, others, elsewhere))
+            self._taken.append(_Taken(now, seconds, had_to_wait, held, own, others, elsewhere))
             # If the training thread takes the GIL and never gives it back, this is the last that is known of it.
             if position is not None:
                 self._state_file.note_position(position)
@@ -133,12 +148,24 @@ class Sampler:
         self._due = clock.nanoseconds() + int(delay * 1e9)
         return delay
 
+    def _own_stack(self) -> RawStack:
+        """Return the training thread's stack. While it is blocked in backward, autograd's frames go on top of it."""
+        own = self._reader.read()
+        if self._autograd is None or not own or source_of(own[0][0].co_filename).module != _STARTS_BACKWARD:
+            return own
+        return self._autograd.read() + own
+
+    def _waited_for_gil(self, now: int) -> float:
+        """Return the seconds by which this sample is late, less all the time without a core since the last late one."""
+        before, self._without_a_core = self._without_a_core, clock.seconds_without_a_core(threading.current_thread())
+        return (now - self._due) / 1e9 - (self._without_a_core - before)
+
     def _other_stacks(self, own: RawStack, had_to_wait: bool) -> dict[int, RawStack]:
         """Return other threads' stacks, if the training thread may be waiting for their work or for the GIL."""
         if own and is_blocking(own[0][0]):
             wanted = list(program_threads())
         elif had_to_wait:
-            wanted = [ident for ident, busy in self._usage.busy.items() if busy >= _BUSY]
+            wanted = [ident for ident, busy in self._usage.busy.items() if busy >= BUSY]
         else:
             return {}
         return {ident: frames.of_thread(ident) for ident in wanted[-_MAX_THREADS:] if ident != self._thread}
@@ -202,7 +229,10 @@ class Sampler:
         if site is None or any(stack is own for _, stack in taken.elsewhere):
             return
         if site.activity is not Activity.BLOCKED:
-            yield Sample(time, seconds, site)
+            held = 0.0 if self._usage.has_rival else taken.held
+            if held >= 0.8 * sys.getswitchinterval():
+                site = site._replace(seen=without_tensors(site.seen))
+            yield Sample(time, seconds, site, is_late=held * 1e9 >= _LATE)
         elif not taken.elsewhere:
             awaited = self._awaited(taken) or [site]
             yield from (Sample(time, seconds / len(awaited), other, waiter=site) for other in awaited)
@@ -211,7 +241,7 @@ class Sampler:
         """Return the sites of the threads that the blocked training thread is most likely waiting for."""
         working = [other for other in self._others(taken) if other.site.is_users]
         pooled = [other for other in working if other.is_pooled]
-        return [other.site for other in pooled or [other for other in working if other.busy >= _BUSY]]
+        return [other.site for other in pooled or [other for other in working if other.busy >= BUSY]]
 
     def _contention(self, batch: list[_Taken]) -> Iterator[Sample]:
         """Yield samples of the time that the training thread lost to a thread which held the GIL.
@@ -219,14 +249,14 @@ class Sampler:
         That takes three signs: we waited for the GIL, another thread is busy, and the training thread is blocked.
         """
         late = [taken for taken in batch if taken.had_to_wait]
-        if not late or not any(busy >= _BUSY for ident, busy in self._usage.busy.items() if ident != self._thread):
+        if not late or not self._usage.has_rival:
             return
         late_share = sum(taken.seconds for taken in late) / sum(taken.seconds for taken in batch)
         for taken in late:
             own = self.sites.of(taken.own, is_training_thread=True)
             rivals = [other for other in self._others(taken) if other.site.activity is not Activity.SLEEP]
             rival = max(rivals, key=lambda other: other.busy, default=None)
-            if own and own.activity not in _WAITS and rival is not None and rival.busy >= _BUSY:
+            if own and own.activity not in _WAITS and rival is not None and rival.busy >= BUSY:
                 # A short hold of the GIL does not make us late, so a late sample stands for up to twice its time.
                 lost = min(min(rival.busy, self._usage.training_blocked) / late_share, 2)
                 yield Sample(taken.time, taken.seconds * lost, rival.site, kind=stacks.THREAD, thread=rival.name)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from otel_train import privacy
 from otel_train.monitor.stacks import bytecode
-from otel_train.monitor.stacks.activity import Busy, busy_with
+from otel_train.monitor.stacks.activity import Busy, busy_with, may_wait_for_device
 from otel_train.monitor.stacks.bytecode import Instructions
 from otel_train.monitor.stacks.callers import is_in_models_method, is_in_users_hook, is_module_call
 from otel_train.monitor.stacks.frames import RawStack
@@ -87,7 +87,8 @@ class Sites:
     def trimmed(self, stack: RawStack) -> tuple[RawStack, Code | None]:
         """Return the stack without a library's modules around its innermost one, and the program's innermost line.
 
-        Most samples are of a model, and once trimmed there are few different ones.
+        Most samples are of a model, and once trimmed there are few different ones. One call of a module is left, to
+        show that there were others.
         """
         innermost = outermost = 0
         position = None
@@ -97,7 +98,7 @@ class Sites:
             elif (source := source_of(code.co_filename)).is_program and not is_anonymous(code):
                 position = self._places.line_of(Running(code, offset, source)).code
                 break
-        return stack[:innermost] + stack[outermost:], position
+        return stack[:innermost] + stack[outermost - (outermost > innermost) :], position
 
     def in_words(self, stack: RawStack) -> str:
         """Return the frames as Python prints them, but with no source line, which can hold a prompt or a secret."""
@@ -147,6 +148,7 @@ class Sites:
         facts = {
             Fact.IN_LOOP: bool(busy.loop) and not (caller is top and loop[-shared][1] in busy.loop),
             Fact.IN_MODULE: bool(modules),
+            Fact.IN_LAYER: sum(frames[index].code.co_name == "_call_impl" for index in modules) > 1,
             Fact.IN_HOOK: bool(users) and is_in_users_hook(frames, self._instructions),
             Fact.IN_METHOD: busy.activity is Activity.SLEEP and is_in_models_method(frames),
             Fact.FROM_TOP: kept[0] is top,
@@ -155,6 +157,8 @@ class Sites:
         entries = [frame for frame in outside if frame.source.is_users][-1:] or hooked or _last_caller(outside or kept)
         true_facts = frozenset(fact for fact, is_true in facts.items() if is_true)
         seen = Observation(self._recorded(kept, top), busy.call, busy.activity, true_facts)
+        if may_wait_for_device(seen) and Fact.IN_LAYER in true_facts:  # A library's read is named by its line, too.
+            seen = seen._replace(frames=(*seen.frames[:-1], self._places.line_of(kept[-1])))
         return Site(seen, self._recorded(entries, top))
 
     def _recorded(self, frames: Sequence[Running], top: Running | None) -> tuple[Frame, ...]:

@@ -343,7 +343,7 @@ class Steps:
         if get_ident() != self._timing.thread:
             return
         try:
-            attributes[names.MEMORY_ALLOCATED], attributes[names.MEMORY_PEAK] = trace.device.memory()
+            attributes |= trace.device.memory()
             attributes[names.MEMORY_LIMIT] = trace.device.memory_limit
             attributes |= session.memory.reading()
         except Exception as error:
