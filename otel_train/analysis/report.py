@@ -3,11 +3,13 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
 
 import numpy as np
 
 from otel_train import names
+from otel_train.analysis import profile
 from otel_train.analysis.device import (
     CollectiveEntry,
     DeviceFigures,
@@ -35,11 +37,15 @@ from otel_train.analysis.overview import (
     training_entries,
     what_if,
 )
+from otel_train.analysis.profile import ProfileReport
+from otel_train.analysis.reading.parse import RecordError
 from otel_train.phases import GENERATION, SCORING, STEP_PHASES, TRAINING, phase_named
 from otel_train.record.breakdown import Part
 from otel_train.record.history import SECONDS
 from otel_train.record.process import Process
 from otel_train.record.summary import Work
+
+_PROFILES_READ = 2
 
 
 @dataclass
@@ -126,6 +132,7 @@ class ProfileEntry:
     rank: int
     path: str
     operators: list[Operator]
+    report: ProfileReport | None = None  # Only the latest few profiles are read.
 
 
 @dataclass
@@ -182,6 +189,9 @@ def build(run: RecordedRun) -> Report:
     total = _total(main)
     seconds = _step_times(run)
     rates, ledgers = Rates.of(total), ledgers_of(run)
+    (profiles, unread), device = _profiles(run), device_figures(main)
+    if latest := next((entry.report.device for entry in reversed(profiles) if entry.report), None):
+        device.idle_share, device.exposed_communication_share = latest.idle_share, latest.exposed_communication_share
     return Report(
         run_id=run.id,
         steps=(steps := _finished_steps(run)),
@@ -215,11 +225,8 @@ def build(run: RecordedRun) -> Report:
             Outside(*part, work.calls, work.seconds, work.tokens or None, Rates.of(work))
             for part, work in sorted(run.outside.items(), key=lambda item: -item[1].seconds)
         ],
-        profiles=[
-            ProfileEntry(p.step, p.process.rank, p.path, _operators(p.operators))
-            for p in sorted(run.profiles, key=lambda p: (p.step, p.process))
-        ],
-        notes=list(notes(run, main, total, overhead)),
+        profiles=profiles,
+        notes=[*notes(run, main, total, overhead), *unread],
         job=job_time(run),
         trainings=training_entries(run),
         cycle_steps=max(map(len, run.measured.cycles[:1]), default=1),
@@ -228,7 +235,7 @@ def build(run: RecordedRun) -> Report:
         what_if=what_if(main),
         run_name=str(run.measured.facts.about.get(names.RUN_NAME, "")) or None,
         flops_method=(names.BY_OPERATORS if main.by_operators else "structure") if total.has_flops else None,
-        device=device_figures(main),
+        device=device,
         modules=module_entries(main),
         collectives=collective_entries(main),
     )
@@ -355,6 +362,18 @@ def _parameters(run: RecordedRun) -> dict[str, int]:
     about = run.measured.facts.about
     whole = {"policy": about.get(names.PARAMETERS), "frozen": about.get(names.FROZEN_PARAMETERS)}
     return models | {name: size for name, size in whole.items() if type(size) is int}
+
+
+def _profiles(run: RecordedRun) -> tuple[list[ProfileEntry], list[str]]:
+    """Return the run's profiles, and a note for each that was to be read and could not be."""
+    ordered, unread = sorted(run.profiles, key=lambda one: (one.step, one.process)), []
+    entries = [ProfileEntry(one.step, one.process.rank, one.path, _operators(one.operators)) for one in ordered]
+    for entry, found in list(zip(entries, ordered, strict=True))[-_PROFILES_READ:]:
+        try:
+            entry.report = profile.build(Path(entry.path)) if found.is_here else None
+        except (RecordError, OSError) as error:
+            unread.append(f"The profile of step {entry.step} could not be read: {error}")
+    return entries, unread
 
 
 def _operators(texts: object) -> list[Operator]:

@@ -12,10 +12,12 @@ import click
 import msgspec
 
 from otel_train.analysis import compare as comparing
+from otel_train.analysis import profile as profiling
 from otel_train.analysis import report as reporting
 from otel_train.analysis.reading.files import latest
 from otel_train.analysis.reading.opening import Choice, files_of
 from otel_train.analysis.reading.parse import RecordError
+from otel_train.analysis.reading.profiles import is_profile
 from otel_train.cli import runs
 from otel_train.text import printable
 from otel_train.version import __version__
@@ -82,10 +84,14 @@ def _as_json(character: str) -> str:
 def report(paths: tuple[Path, ...], as_json: bool, html: Path | None, steps: tuple[int, ...], **chosen: Any) -> None:
     """Say where the time goes, and who is slow, stuck or dead.
 
-    PATHS are run folders, live or finished, or a Collector's files. The default is the newest run.
+    PATHS are run folders, live or finished, a Collector's files, or one Chrome trace from torch.profiler. The default
+    is the newest run.
     """
     if html is not None and html.exists() and (html.is_dir() or html.suffix not in (".html", ".htm")):
         raise click.UsageError(f"--html would overwrite {html}. To report on it, put it before --html.")
+    if any(map(is_profile, paths)):
+        _report_on_profile(paths, as_json, html, has_choices=bool(steps) or any(v is not None for v in chosen.values()))
+        return
     choice = Choice(**chosen, every_step=False)
     files = files_of(paths, choice.run_id)
     files = files if steps else choice.needs(files)
@@ -103,6 +109,21 @@ def report(paths: tuple[Path, ...], as_json: bool, html: Path | None, steps: tup
         _print_json(result)
     elif html is None:
         text.print_report(result, text.console())
+
+
+def _report_on_profile(paths: tuple[Path, ...], as_json: bool, html: Path | None, *, has_choices: bool) -> None:
+    if len(paths) > 1 or has_choices:
+        raise click.UsageError("A Chrome trace is read alone and whole. Give one, and choose no run or steps.")
+    result = profiling.build(paths[0])
+    if html is not None:
+        from otel_train.views.page.render import render_profile
+
+        html.write_text(render_profile(result), encoding="utf-8")
+        click.echo(f"Wrote {html}", err=as_json)
+    if as_json:
+        _print_json(result)
+    elif html is None:
+        text.print_profile(result, text.console(), f"Profile {paths[0].name}")
 
 
 @main.command()

@@ -94,11 +94,14 @@ def is_opaque(node: Any) -> bool:
     return not _TORCHS_OWN.fullmatch(node.name())
 
 
+def may_have_flops(node: Any) -> bool:
+    """Return False if the node's class is enough to tell that `flops_of` would find none. Most nodes are such."""
+    return issubclass(type(node), BackwardCFunction) or _may_have_flops(type(node).__name__)
+
+
 @functools.lru_cache(maxsize=1024)
-def may_have_flops(kind: type) -> bool:
-    """Return False if the class of a node is enough to tell that `flops_of` would find none. Most nodes are such."""
-    is_torchs = not issubclass(kind, BackwardCFunction) and _TORCHS_OWN.fullmatch(kind.__name__)
-    return not is_torchs or operators.multiplies_matrices(kind.__name__)
+def _may_have_flops(class_name: str) -> bool:
+    return not _TORCHS_OWN.fullmatch(class_name) or operators.multiplies_matrices(class_name)
 
 
 def name_of(node: Any) -> str:

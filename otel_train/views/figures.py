@@ -98,7 +98,7 @@ def all_clear(report: Report) -> str | None:
 
 def price(finding: Finding) -> str:
     """Return the sentence on what a fix would gain, or nothing where that is unknown or too small to show."""
-    is_ceiling = finding.max_speedup is not None
+    is_ceiling = finding.max_speedup is not None or finding.max_step_speedup is not None
     of_job = finding.max_speedup if is_ceiling else finding.speedup
     of_step = finding.max_step_speedup if is_ceiling else finding.step_speedup
     at_most = "at most " if is_ceiling else ""

@@ -12,11 +12,12 @@ from rich.text import Text
 
 from otel_train.analysis.compare import Change, Comparison
 from otel_train.analysis.diagnosis.finding import FAULTS, STANDSTILLS, Finding, duration
+from otel_train.analysis.profile import ProfileReport
 from otel_train.analysis.report import Report
 from otel_train.record.blame import in_words
 from otel_train.record.breakdown import Part
 from otel_train.text import printable
-from otel_train.views import figures
+from otel_train.views import figures, profile
 from otel_train.views.tables import Table
 
 WIDTH = 100
@@ -60,6 +61,23 @@ def print_report(report: Report, out: Console) -> None:
         _print_table(table, out)
     for fact in figures.facts(report):
         out.print(plain(fact), soft_wrap=fact.startswith("Profile"))
+    for note in report.notes:
+        out.print(plain(note, "dim"))
+    for entry in report.profiles:
+        if entry.report is not None and entry.report.device.kernels:
+            out.print()
+            print_profile(entry.report, out, f"Profile of step {entry.step}, rank {entry.rank}")
+
+
+def print_profile(report: ProfileReport, out: Console, title: str) -> None:
+    out.print(plain(title, "bold"), plain(profile.headline(report)), sep=": ")
+    for line in profile.lines(report):
+        out.print(plain(line))
+    out.print()
+    for finding in report.findings:
+        _print_finding(finding, out)
+    for table in profile.tables(report):
+        _print_table(table, out)
     for note in report.notes:
         out.print(plain(note, "dim"))
 

@@ -121,6 +121,7 @@ class Profile(NamedTuple):
     process: Process
     path: str
     operators: list[str]
+    is_here: bool = False  # Whether the file is in the run's own folder. A record could name any path.
 
 
 class Call(NamedTuple):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from pathlib import Path
 
+from otel_train.analysis.model.run import Profile
 from otel_train.analysis.reading import parse
 from otel_train.analysis.reading.parse import ForeignFileError, RecordError
 from otel_train.record import layout
@@ -48,10 +49,10 @@ class Files:
                     raise
                 self._note(f"Passed over a file: {error}")
 
-    def profile_at(self, recorded: str) -> str:
-        """Return a path that opens this profile. The recorded one names no user, and the run may have been moved."""
-        here = (folder.absolute() / "profiles" / Path(recorded).name for folder in self.folders)
-        return next((str(path) for path in here if os.path.isfile(path)), recorded)
+    def with_its_file(self, profile: Profile) -> Profile:
+        """Return the profile with a path that opens. The recorded one names no user, and the run may have moved."""
+        here = (folder.absolute() / "profiles" / Path(profile.path).name for folder in self.folders)
+        return next((profile._replace(path=str(path), is_here=True) for path in here if os.path.isfile(path)), profile)
 
     def _read(self, path: Path, advance: Callable[[int], None]) -> Iterator[Batch]:
         rotated = path.with_name(path.name + ".gz")

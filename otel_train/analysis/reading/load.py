@@ -332,7 +332,7 @@ class _Builder:
         self._join_remote_calls()
         run, found = self.run, read_states(files, self.run.id)
         run.states, run.losses, run.stuck_on_the_dead = found.states, found.losses, found.stuck_on_the_dead
-        run.profiles = [profile._replace(path=files.profile_at(profile.path)) for profile in run.profiles]
+        run.profiles = list(map(files.with_its_file, run.profiles))
         run.notes = files.notes + run.notes + found.notes
         for state in run.states:
             state.process = replace(state.process, run=run.id)

@@ -2,6 +2,7 @@
 
 import heapq
 import math
+import os
 import re
 from importlib import resources
 from statistics import fmean
@@ -18,11 +19,13 @@ from otel_train.analysis.model.ledger import typical_of
 from otel_train.analysis.model.run import RecordedRun
 from otel_train.analysis.model.step_history import Array
 from otel_train.analysis.model.step_table import peer_groups
+from otel_train.analysis.profile import ProfileReport
 from otel_train.analysis.report import Report, step_order
 from otel_train.analysis.timeline import Timeline
 from otel_train.record.breakdown import Part
 from otel_train.record.process import Process
 from otel_train.views import figures
+from otel_train.views import profile as profile_words
 from otel_train.views.page.flame import Box, boxes
 from otel_train.views.page.plots import plots
 
@@ -127,6 +130,8 @@ def _evidence(finding: Finding, graphs: list[Flame], timelines: list[Timeline], 
         is_same_launch = any(process.launch == (finding.launch or "") for process in timeline.step.ranks)
         if is_same_launch and timeline.step.number in ((finding.step,) if finding.step is not None else finding.steps):
             links.setdefault("timeline", f"{timeline.step.trace_id:032x}")
+    if finding.kind in ("slow_module", "host_bound") and run.modules:
+        links["modules"] = "modules"
     if finding.kind in ("startup", "lost_work", "housekeeping") and run.job.wall_seconds:
         links["wall clock"] = "clock"
     if run.steps and (
@@ -204,22 +209,29 @@ def _heat_map(run: RecordedRun, report: Report) -> dict[str, Any]:
     }
 
 
-def render(run: RecordedRun, report: Report, timelines: list[Timeline]) -> str:
+def _template(name: str) -> jinja2.Template:
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     pages.filters.update(duration=duration, colour=_colour, with_code=_with_code)
+    pages.globals.update(faults=FAULTS, price=figures.price, words=profile_words, asset=_asset)
+    return pages.get_template(name)
+
+
+def render_profile(profile: ProfileReport) -> str:
+    return _template("profile.html").render(profile=profile, name=os.path.basename(profile.path))
+
+
+def render(run: RecordedRun, report: Report, timelines: list[Timeline]) -> str:
     graphs = _flames(run, report)
     columns = _columns(run, timelines)
     # One slow warm-up step must not flatten all the others.
     ordinary = [column.seconds for column in columns if not column.set_apart] or [c.seconds for c in columns]
-    return pages.get_template("report.html").render(
+    return _template("report.html").render(
         report=report,
-        faults=FAULTS,
         headline=figures.headline(report),
         job_lines=list(figures.job_lines(report)),
         all_clear=figures.all_clear(report),
-        price=figures.price,
         tables=[
             *([figures.training_table(report)] if len(report.trainings) > 1 else []),
             *figures.phase_tables(report),
@@ -239,5 +251,4 @@ def render(run: RecordedRun, report: Report, timelines: list[Timeline]) -> str:
             if seconds > 0.002 * report.job.wall_seconds
         ],
         course=plots(run, report.findings),
-        asset=_asset,
     )

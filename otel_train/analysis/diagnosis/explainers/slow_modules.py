@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from otel_train import names
 from otel_train.analysis.diagnosis import price
@@ -184,7 +184,7 @@ def _finding(books: Books, passes: Sequence[Part], verdict: _Verdict) -> Finding
     most = max(books.seconds(books.left(*touched, UNEXPLAINED)) - max(others, 0.0), group.seconds)
     ceiling = price.of_a_step(books.whole, most, books.step_seconds, Gain.CEILING)
     entries = _entries(books, passes, group, group.seconds)
-    fields = {"target": named.name, "code": cause.code if cause else named.code} | ceiling
+    fields: dict[str, Any] = dict(ceiling, target=named.name, code=cause.code if cause else named.code)
     return books.finding("slow_module", entries, summary, verdict.remedy, cause, gain=Gain.NONE, **fields)
 
 

@@ -76,7 +76,7 @@ def _add_work(owner: Owner, node: Any) -> None:
     owner.nodes += 1
     for output in node._input_metadata:
         row.elements += 0 if output.is_nested_tensor else math.prod(output.shape)
-    if row.flops is not None and graph.may_have_flops(type(node)):
+    if row.flops is not None and graph.may_have_flops(node):
         try:
             row.flops += sum(graph.flops_of(node))
         except UncountableError:
