@@ -15,7 +15,7 @@ PYTEST = .venv/bin/pytest
 # Four workers at most, since many tests start processes of their own.
 PARALLEL = --numprocesses auto --maxprocesses 4
 
-.PHONY: demo test test-all accuracy recordings snapshots lint bench dashboards environments servers smoke
+.PHONY: demo test test-all test-gpu accuracy recordings snapshots lint bench dashboards environments servers smoke
 
 demo: .venv/demo
 	.venv/bin/otel-train demo $(ARGS)
@@ -27,6 +27,13 @@ test-all: test environments
 	$(PYTEST) -m slow $(PARALLEL) --dist loadfile --no-loadscope-reorder $(ARGS)
 	.venv-oldest/bin/python -m pytest -m "not slow" $(PARALLEL) --dist worksteal $(OLDEST_TESTS)
 	for version in $(PYTHONS); do .venv-$$version/bin/python -m pytest tests/monitor || exit; done
+
+# All that needs a card. One is enough.
+test-gpu: .venv/dev
+	.venv/bin/python -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'torch finds no CUDA device.')"
+	$(PYTEST) -m gpu $(ARGS)
+	$(PYTEST) benchmarks/accuracy -m gpu --quiet --disable-warnings --tb=line $(ARGS)
+	.venv/bin/python -m benchmarks device
 
 # These two take real time, and want a machine that is doing nothing else.
 accuracy: .venv/dev

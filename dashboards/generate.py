@@ -1,6 +1,7 @@
 """Writes the JSON files beside this one: `make dashboards`."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -115,6 +116,7 @@ def run_name() -> Any:
 def bars(title: str, about: str, unit: str, expression: str, legend: str = WHO) -> Any:
     """They show the present, or else the last hour, so that a run which has just ended still has them."""
     builder = reduced(bargauge.Panel()).orientation(kinds.VizOrientation.HORIZONTAL).min(0)
+    builder.display_name(re.sub(r"\{\{(\w+)\}\}", r"${__field.labels.\1}", legend))  # A lone bar has none otherwise.
     either = f"({expression}) or ({expression.replace('$window', '1h')})"
     return panel(builder, title, about, unit, {legend: f"sort_desc(topk({WORST}, {either}))"}, instant=True)
 
@@ -123,6 +125,10 @@ TRAINED = per_second(rate("tokens_total", kind="real"))
 MFU = f"avg({series('mfu')})"
 GOODPUT = f"avg({series('goodput')})"
 ABOUT_GOODPUT = "The share of this launch's wall clock, start-up included, that has gone to steps' own work."
+ABOUT_HOST_BOUND = "At most this share of the latest steps had the device waiting for the host. Empty on a CPU."
+ABOUT_NVML = "Empty without nvidia-ml-py."
+# A run's id may be any name, so the runs are ordered by when each was first seen.
+RUNS = f"sort_desc(min by (train_run_id) (min_over_time(timestamp(train_{STEP}_count)[$__range:15s])))"
 RECENT = "Of the last minute's steps, and at least 20."
 CLICK = "Each dot is a step: click one to open its trace in Jaeger."
 
@@ -176,6 +182,13 @@ def overview() -> list[Any]:
             "s",
             functions,
             "{{train_phase}}: {{code_function_name}}",
+        ),
+        lines("Device waiting for the host", ABOUT_HOST_BOUND, "percentunit", spread(series("device_host_bound"))),
+        lines(
+            "Device utilisation",
+            f"The share of the time in which any kernel ran, however small. {ABOUT_NVML}",
+            "percentunit",
+            spread(series("device_utilization")),
         ),
         lines(
             "Time by role",
@@ -318,6 +331,15 @@ def ranks() -> list[Any]:
         ),
         lines("Peak memory across ranks", "Of the device, since the program last reset it.", "bytes", spread(peak)),
         bars("Fullest ranks", f"The {WORST} with the highest peak of device memory.", "bytes", peak),
+        lines(
+            "Power across ranks", f"What each device draws. {ABOUT_NVML}", "watt", spread(series("device_power_watts"))
+        ),
+        lines(
+            "Throttled ranks",
+            f"How many devices have their clock held down, by the reason. {ABOUT_NVML}",
+            "short",
+            {"{{train_kind}}": f"sum by (train_kind) ({series('device_throttled')})"},
+        ),
     ]
 
 
@@ -331,7 +353,7 @@ def board(title: str, about: str, panels: list[Any]) -> str:
         variable.multi(True).include_all(True).all_value(".*").sort(models.VariableSort.NUMERICAL_ASC)
         return variable.current(models.VariableOption(text="All", value="$__all"))
 
-    run = picker("run", f"label_values(train_{STEP}_count, train_run_id)").sort(models.VariableSort.ALPHABETICAL_DESC)
+    run = picker("run", f"query_result({RUNS})").regex('/train_run_id="([^"]+)"/').sort(models.VariableSort.DISABLED)
     filters = among("role", "train_role"), among("stage", "train_pipeline_stage"), among("rank", "train_rank")
     window = dashboard.CustomVariable("window").label("Window").values("1m,5m,15m,1h,3h")
     window.description("Choose one that holds a few steps.").current(models.VariableOption(text="1m", value="1m"))
@@ -350,7 +372,10 @@ def board(title: str, about: str, panels: list[Any]) -> str:
         builder.with_variable(variable)
     for number, each in enumerate(panels, 1):
         builder.with_panel(each.id(number))
-    return json.dumps(builder.build(), cls=JSONEncoder, indent=2, sort_keys=True) + "\n"
+    built = builder.build()
+    for link in built.links:
+        link.placement = None  # The library's default hides the link in a menu.
+    return json.dumps(built, cls=JSONEncoder, indent=2, sort_keys=True) + "\n"
 
 
 def generate() -> dict[str, str]:

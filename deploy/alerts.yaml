@@ -8,7 +8,7 @@ groups:
             (train_progress_age_seconds > (train_progress_limit_seconds > 0))
             or
             (last_over_time(train_progress_limit_seconds[30m]) > 0
-              unless on (train_run_id, train_rank) last_over_time(train_progress_limit_seconds[5m]))
+              unless on (train_run_id, train_role, train_pipeline_stage, train_rank) last_over_time(train_progress_limit_seconds[5m]))
           )
         for: 1m
         labels: {severity: critical}

@@ -8,6 +8,10 @@ import torch
 
 from otel_train import span, step
 from tests.devices.test_cuda import Net, loop, ready_for_capture
+from tests.devices.test_host_bound import (  # noqa: F401
+    test_a_read_that_waits_for_the_device_is_no_idle_time,
+    test_host_work_counts_only_once_the_device_has_run_out,
+)
 from tests.devices.test_timing import (  # noqa: F401
     test_a_tensors_value_arrives_late_with_no_stall,
     test_device_times_land_on_the_wall_clock,
@@ -16,6 +20,7 @@ from tests.devices.test_timing import (  # noqa: F401
     test_waiting_for_the_device_is_not_booked_as_tracings_cost,
     test_work_queued_in_one_span_is_never_charged_to_the_next,
 )
+from tests.integrations.test_modules import test_each_class_has_its_forward_its_backward_and_its_recomputation  # noqa: F401
 from tests.support import spans
 from tests.support.devices import Cuda, Simulated
 from tests.support.launchers import over_nccl

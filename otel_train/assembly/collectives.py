@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from otel_train import names
 from otel_train.record.spans import SpanData
-from otel_train.record.tables import Collective
+from otel_train.record.tables import Collective, rounded
 from otel_train.tape.collectives import CollectiveCall
 
 
@@ -16,7 +16,7 @@ def totals(calls: Iterable[CollectiveCall], spans: Iterable[SpanData]) -> list[C
     def add(name: str, size: int | None, bus_bytes: float | None, wait: SpanData | None) -> None:
         row = rows.setdefault(name, Collective(name))
         row.calls += 1
-        row.seconds = round(row.seconds + (wait.seconds if wait else 0.0), 9)
+        row.seconds = rounded(row.seconds + (wait.seconds if wait else 0.0))
         row.bytes = None if row.bytes is None or size is None else row.bytes + size
         row.bus_bytes = None if row.bus_bytes is None or bus_bytes is None or not wait else row.bus_bytes + bus_bytes
 

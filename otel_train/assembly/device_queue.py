@@ -13,7 +13,7 @@ from otel_train import names
 from otel_train.devices.clocks import Mark
 from otel_train.record.breakdown import Breakdown, break_down
 from otel_train.record.spans import SpanData
-from otel_train.record.tables import CaughtUp, Closer
+from otel_train.record.tables import CaughtUp, Closer, rounded
 from otel_train.tape.span import StampedSpan
 
 # CUDA's queue holds 1,024 launches. Neither making nor running that many takes less than this, in nanoseconds.
@@ -103,7 +103,7 @@ class DeviceQueue:
         )
         rows = {
             part: CaughtUp(
-                *(round(figure, 6) for figure in (seconds, backlog.get(part, 0.0), maybe_full.get(part, 0.0))),
+                *map(rounded, (seconds, backlog.get(part, 0.0), maybe_full.get(part, 0.0))),
                 phase=part.phase,
                 target=part.target,
             )
@@ -114,7 +114,7 @@ class DeviceQueue:
             if (found := closer.get(span.span_id)) and (row := rows.get(part)):
                 so_far = row.closer or Closer()
                 sums = (getattr(so_far, name) + getattr(found, name) for name in Closer.__struct_fields__)
-                row.closer = Closer(*(round(figure, 6) for figure in sums))
+                row.closer = Closer(*map(rounded, sums))
         return list(rows.values())
 
     def _break_down(self, built: Sequence[SpanData], times: Mapping[int, tuple[int, int]], name: str) -> Breakdown:

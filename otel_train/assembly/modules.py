@@ -11,7 +11,7 @@ from otel_train import names
 from otel_train.assembly.device_queue import DeviceQueue, Stretch, host_times, reached_at
 from otel_train.assembly.open_spans import OpenSpans
 from otel_train.phases import phase_named
-from otel_train.record.tables import Closer, ModuleRow, ModuleTable
+from otel_train.record.tables import Closer, ModuleRow, ModuleTable, rounded
 from otel_train.tape.modules import Owner, StampedModules, Switch
 from otel_train.tape.span import StampedSpan
 
@@ -96,13 +96,12 @@ class ModuleTimes:
             rows[row.name, row.inside] = row if earlier is None else _sum_of(earlier, row)
         outside = (row for row in found if names.OUTSIDE_MODULES in (row.name, row.inside))
         stamped.outside.share = sum(row.backward for row in outside) / step_seconds if step_seconds else 0.0
-        rounded = (replace(row, **{name: round(getattr(row, name), 6) for name in _SUMMED}) for row in rows.values())
-        return ModuleTable(tuple(rounded), has_functions=stamped.has_functions)
+        return ModuleTable(tuple(map(_as_written, rows.values())), has_functions=stamped.has_functions)
 
     def _row_of(self, owner: Owner) -> ModuleRow:
         row = replace(owner.row, **self._seconds[owner])
-        if not owner.nodes:
-            row.flops, row.elements = owner.frozen_flops, owner.input_elements
+        row.elements = max(row.elements, owner.input_elements)
+        row.flops = row.flops if owner.nodes else owner.frozen_flops
         scale = owner.model.made / max(owner.model.timed, 1)
         flops = None if row.flops is None else scale * row.flops
         return replace(row, flops=flops, **{name: scale * getattr(row, name) for name in _SUMMED})
@@ -112,6 +111,11 @@ def _is_part_of_a_pass(span: StampedSpan) -> bool:
     """Return False for a wait or a compilation, and for any other work that has come between the passes."""
     phase = phase_named(span.phase)
     return phase.is_training_pass or not phase.name or phase.spans_process or phase.serves_caller
+
+
+def _as_written(row: ModuleRow) -> ModuleRow:
+    flops = None if row.flops is None else rounded(row.flops)
+    return replace(row, flops=flops, **{name: rounded(getattr(row, name)) for name in _SUMMED})
 
 
 def _sum_of(first: ModuleRow, second: ModuleRow) -> ModuleRow:

@@ -17,7 +17,6 @@ from otel_train.record.summary import RankStep
 from otel_train.record.tables import CaughtUp, Closer
 
 _LIKE = 1.5  # A step's modules say nothing of what another step has beyond this many times its caught-up time.
-_ERRORS = 2  # Standard errors of the sampling, by which the ceiling errs on the high side.
 _NOT_IN_THAT_TIME = (stacks.HIDDEN, stacks.WORKER, stacks.THREAD, stacks.WAIT)
 
 
@@ -66,24 +65,24 @@ class PartWait(Struct):
 
         It was not while the host waited for it, as the host does at a read, and at a launch into a full queue.
         """
-        in_host_code = self.caught_up * (1 - self._share_at_least(self.reading + self.launching))
+        in_host_code = self.caught_up * (1 - self._share_of(self.reading + self.launching, errors=-2))
         by_marks = self.closer - self.maybe_full + min(self.maybe_full, in_host_code)
-        return max(min(by_marks, self.caught_up * (1 - self._share_at_least(self.reading))), 0.0)
+        return max(min(by_marks, self.caught_up * (1 - self._share_of(self.reading, errors=-2))), 0.0)
 
     @property
     def likely(self) -> float:
         """Return the idle time that host code may be charged. Whatever is in doubt is taken to have been work."""
-        not_reading = self.caught_up * (1 - self.reading / self.sampled) if self.sampled else self.caught_up
+        not_reading = self.caught_up * (1 - self._share_of(self.reading, errors=1))
         return max(min(self.closer - self.backlog, not_reading, self.ceiling), 0.0)
 
-    def _share_at_least(self, seconds: float) -> float:
-        """Return the least share of the caught-up time that samples of these many seconds can stand for."""
+    def _share_of(self, seconds: float, *, errors: int) -> float:
+        """Return the share of the caught-up time that such samples stand for, moved by so many standard errors."""
         if not seconds:
             return 0.0
         share, samples = min(seconds / self.sampled, 1.0), self.samples
-        # This is the lower end of Wilson's interval, which holds for few samples too.
-        spread = _ERRORS * math.sqrt(samples * share * (1 - share) + _ERRORS**2 / 4)
-        return (samples * share + _ERRORS**2 / 2 - spread) / (samples + _ERRORS**2)
+        # This is one end of Wilson's interval, which holds for few samples too.
+        spread = errors * math.sqrt(samples * share * (1 - share) + errors**2 / 4)
+        return (samples * share + errors**2 / 2 + spread) / (samples + errors**2)
 
 
 class HostBound:

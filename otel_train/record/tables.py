@@ -12,23 +12,24 @@ from otel_train.record.spans import Attributes
 T = TypeVar("T")
 
 Amount = Annotated[float, Meta(ge=0, le=1e30)]
+_ZERO = 0.0  # A field is left out of the text only if it holds this very object.
 
 
 class Stretches(Struct, gc=False, omit_defaults=True):
     """Sums over the stretches between one mark and the next, in seconds."""
 
     # The host's time after the device had reached the first of the two marks. Only then can the device be idle.
-    seconds: Amount = 0.0
+    seconds: Amount = _ZERO
     # Of that time, as much as the work that was still queued at the second mark. The device may have been busy for it.
-    backlog: Amount = 0.0
+    backlog: Amount = _ZERO
     # Of that time, all of any stretch in which the host may have been held back by a full queue.
-    maybe_full: Amount = 0.0
+    maybe_full: Amount = _ZERO
 
 
 class Closer(Stretches):
     """The same sums by the marks between modules, for stretches that come to `coarse` seconds without those."""
 
-    coarse: Amount = 0.0
+    coarse: Amount = _ZERO
 
 
 class CaughtUp(Stretches, kw_only=True):
@@ -50,13 +51,13 @@ class ModuleRow(Struct, gc=False, omit_defaults=True):
     inside: str | None = None
     # A layer is one of torch's own classes with no modules in it. A function is an autograd function or a plain one.
     kind: Literal["module", "layer", "function"] = "module"
-    calls: Amount = 0.0
-    forward: Amount = 0.0
-    backward: Amount = 0.0
-    recompute: Amount = 0.0
-    idle: Amount = 0.0  # Of those three, the seconds for which the device most likely had nothing to do.
-    flops: Amount | None = 0.0  # It is None if there was a kernel that we cannot see into.
-    elements: Amount = 0.0  # Of the tensors that it made.
+    calls: Amount = _ZERO
+    forward: Amount = _ZERO
+    backward: Amount = _ZERO
+    recompute: Amount = _ZERO
+    idle: Amount = _ZERO  # Of those three, the seconds for which the device most likely had nothing to do.
+    flops: Amount | None = _ZERO  # It is None if there was a kernel that we cannot see into.
+    elements: Amount = _ZERO  # Of the tensors that it made or, if those are more, that it was given.
     is_compiled: bool = False
     setting: str | None = None  # A known slow path that it is on.
     code: Code | None = None
@@ -78,10 +79,15 @@ class Collective(Struct, gc=False, omit_defaults=True):
     """The sums over one step's calls of one collective."""
 
     name: str
-    calls: Amount = 0.0
-    seconds: Amount = 0.0  # For which this rank was blocked in them.
-    bytes: Amount | None = 0.0  # Of the whole arrays. It is None if any call's is not known.
-    bus_bytes: Amount | None = 0.0  # As nccl-tests counts them. It is also None if any call ran beside other work.
+    calls: Amount = _ZERO
+    seconds: Amount = _ZERO  # For which this rank was blocked in them.
+    bytes: Amount | None = _ZERO  # Of the whole arrays. It is None if any call's is not known.
+    bus_bytes: Amount | None = _ZERO  # As nccl-tests counts them. It is also None if any call ran beside other work.
+
+
+def rounded(figure: float) -> float:
+    """Return the figure as it is written: to a microsecond, and not at all if that makes it zero."""
+    return round(max(figure, 0.0), 6) or _ZERO
 
 
 def encode(table: object) -> str:

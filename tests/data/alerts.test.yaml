@@ -19,6 +19,16 @@ tests:
           - {labels: '{alertname="TrainingStalled", train_run_id="stuck"}', value: 1}
           - {labels: '{alertname="TrainingStalled", train_run_id="dead"}', value: 1}
 
+  - name: a dead rank beside another role's rank of the same number
+    interval: 1m
+    input_series:
+      - {series: 'train_progress_limit_seconds{train_run_id="a", train_role="trainer", train_rank="0"}', values: 300x5}
+      - {series: 'train_progress_limit_seconds{train_run_id="a", train_role="rollout", train_rank="0"}', values: 300x20}
+    promql_expr_test:
+      - expr: count by (alertname, train_run_id) (ALERTS{alertstate="firing"})
+        eval_time: 15m
+        exp_samples: [{labels: '{alertname="TrainingStalled", train_run_id="a"}', value: 1}]
+
   - name: straggler
     interval: 1m
     input_series:

@@ -11,7 +11,7 @@ from otel_train.devices.peaks import Peaks
 from otel_train.privacy import public_path
 from otel_train.settings import Settings
 from tests.support.devices import Simulated
-from tests.support.processes import cli, python
+from tests.support.processes import cli, python, report
 
 
 def forbidden(*_, **__):
@@ -101,6 +101,20 @@ def test_memory_is_read_without_flattening_or_resetting_the_statistics(on):
     device.memory_allocated = device.reset_peak_memory_stats = forbidden
     rank = on("cuda", device)
     assert (rank["train.memory.allocated_bytes"], rank["train.memory.peak_bytes"]) == (3, 9)
+
+
+@pytest.mark.parametrize("may_sleep", [False, True])
+def test_what_a_sleeping_engine_has_freed_is_not_counted_as_allocated(on, monkeypatch, traced, may_sleep):
+    device = Simulated()
+    statistics = {"allocated_bytes": {"all": {"current": 70, "peak": 95}}, "reserved_bytes": {"all": {"current": 98}}}
+    device.memory_stats_as_nested_dict = lambda index: statistics | {"num_alloc_retries": 2}
+    device.mem_get_info = (lambda index: (50, 80)) if may_sleep else forbidden
+    allocator = SimpleNamespace(CuMemAllocator=SimpleNamespace(instance=object() if may_sleep else None))
+    monkeypatch.setitem(sys.modules, "vllm.device_allocator.cumem", allocator)
+    rank = on("cuda", device)
+    found = [rank[f"train.memory.{name}"] for name in ("allocated_bytes", "reserved_bytes", "allocation_retries")]
+    assert found == ([30, 30, 2] if may_sleep else [70, 98, 2])
+    assert report(traced.folder)["peak_memory_bytes"] == (None if may_sleep else 95)
 
 
 def test_a_device_that_torch_lacks_is_one_warning(traced, warnings):

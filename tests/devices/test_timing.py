@@ -167,7 +167,7 @@ def test_only_the_compute_stream_is_timed(traced, npu, timing):
         npu.launch(0.5)
         with span("on_the_side"):
             pass
-        npu.stream = npu.compute
+        npu.stream = npu.main
     assert traced().one("forward").seconds < 0.001
 
 

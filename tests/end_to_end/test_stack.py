@@ -5,18 +5,20 @@ import math
 import re
 from urllib.parse import urlsplit
 
+import pynvml
 import pytest
 import yaml
 
 import otel_train
 from dashboards.generate import generate
-from tests.support import prometheus, servers, spans, tiny
+from tests.support import nvml, prometheus, servers, spans, tiny
 from tests.support.launchers import launcher
 from tests.support.processes import ROOT, cli, program, report, run
 
 DEPLOY = ROOT / "deploy"
 BOARDS = {path.name: json.loads(path.read_text()) for path in (ROOT / "dashboards").glob("*.json")}
 PANELS = [panel for board in BOARDS.values() for panel in board["panels"]]
+OF_A_DEVICE = {"Device waiting for the host", "Device utilisation", "Power across ranks", "Throttled ranks"}
 QUERIES = [target["expr"] for panel in PANELS for target in panel["targets"]]
 
 
@@ -43,6 +45,7 @@ def test_images_are_pinned_ports_are_local_and_mounts_exist():
             flag.partition("=")[2] for flag in service.get("command") or () if flag.startswith("--config")
         } <= mounts.keys()
     assert services["grafana"]["environment"]["GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION"] == "true"
+    assert services["grafana"]["environment"]["GF_PLUGINS_PREINSTALL_DISABLED"] == "true"
 
 
 def test_the_otlp_ports_open_to_other_hosts_only_with_a_token():
@@ -94,6 +97,13 @@ def test_the_committed_dashboards_are_the_generators_and_every_panel_is_describe
     assert all('train_run_id="$run"' in query and "$rank" in query for query in QUERIES)
 
 
+def test_a_lone_bar_has_its_name_and_the_links_are_in_sight():
+    bars = {panel["title"]: panel["fieldConfig"]["defaults"] for panel in PANELS if panel["type"] == "bargauge"}
+    assert all("${__field.labels." in defaults["displayName"] for defaults in bars.values())
+    assert bars["Slowest ranks"]["displayName"] == "${__field.labels.train_role} ${__field.labels.train_rank}"
+    assert not any("placement" in link for board in BOARDS.values() for link in board["links"])
+
+
 def test_every_label_in_a_query_is_emitted_or_promoted():
     text = " ".join([*QUERIES, *(rule["expr"] for rule in config("alerts.yaml")["groups"][0]["rules"])])
     lists = re.findall(r"(?:by|on) \(([^)]*)\)", text)
@@ -141,7 +151,7 @@ def check_panels(folder, endpoint, now):
         panels = shown(ask, reported["run_id"], now + 10)
         later = shown(ask, reported["run_id"], now + 600)
     empty = {title for title, queries in panels.items() if not any(queries)}
-    assert empty == {"MFU", "MFU over time", "Weight sync", "Weight sync rate"}
+    assert empty == {"MFU", "MFU over time", "Weight sync", "Weight sync rate", *OF_A_DEVICE}
     assert later["Slowest ranks"][0]
     assert later["Top functions"][0]
 
@@ -182,7 +192,7 @@ def test_two_ranks_feed_the_other_panels_and_a_slow_step_leads_to_its_trace(tmp_
         run([*launcher(2), "-m", "tests.jobs.planted", json.dumps(plan)], tmp_path, **settings)
     with prometheus.holding(relay, tmp_path) as ask:
         panels = shown(ask, "job", clock.wall_nanoseconds() / 1e9 + 10)
-    assert {title for title, queries in panels.items() if not any(queries)} == {"Run name"}
+    assert {title for title, queries in panels.items() if not any(queries)} == {"Run name", *OF_A_DEVICE}
     assert len(panels["Slowest ranks"][0]) == 2
 
     points = list(prometheus.points(relay))
@@ -196,3 +206,30 @@ def test_two_ranks_feed_the_other_panels_and_a_slow_step_leads_to_its_trace(tmp_
     assert slowest["traceId"] == recorded.steps()[9].trace_id
     served = jaeger.whole_trace(recorded, step=10)
     assert max(span["duration"] for span in served if span["operationName"] == "reward judge") >= 1.5e6
+
+
+@pytest.mark.slow
+def test_the_panels_of_a_device_and_the_newest_run_first(tmp_path, endpoint, clock, npu, monkeypatch):
+    nvml.install(monkeypatch, npu, reasons=pynvml.nvmlClocksEventReasonHwThermalSlowdown)
+    for name in ("zebra", "aardvark", "mole"):
+        otel_train.instrument(dir=tmp_path / "runs", run_id=name, device="npu", stacks_hz=0)
+        for _ in range(30):
+            with otel_train.step():
+                with otel_train.span("forward"):
+                    npu.launch(0.75)
+                npu.synchronize()
+                clock.sleep(0.25)
+        otel_train.uninstrument()
+    (picker,) = (one for one in BOARDS["overview.json"]["templating"]["list"] if one["name"] == "run")
+    query = picker["query"].removeprefix("query_result").replace("$__range", "30m")
+    with prometheus.holding(endpoint, tmp_path) as ask:
+        now = clock.wall_nanoseconds() / 1e9 + 10
+        panels, runs = shown(ask, "mole", now), [labels["train_run_id"] for labels, _ in ask(query, now)]
+    assert runs == ["mole", "aardvark", "zebra"]
+    figures = {title: panels[title][0][0][1] for title in OF_A_DEVICE}
+    assert figures == {
+        "Device waiting for the host": pytest.approx(0.25, abs=0.01),
+        "Device utilisation": nvml.UTILIZATION / 100,
+        "Power across ranks": nvml.MILLIWATTS / 1000,
+        "Throttled ranks": 1,
+    }

@@ -125,6 +125,16 @@ def lost_time(folder):
 
 
 @launch
+def on_device(folder, *options):
+    run(job("on_device", *options), folder)
+
+
+@launch
+def in_the_model(folder):
+    run(job("in_the_model"), folder)
+
+
+@launch
 def whole_jobs(folder):
     run(job("resumed"), folder, check=False, **traced_as("killed"))
     run(job("resumed", "resume"), folder, **traced_as("resumed"))

@@ -1,26 +1,61 @@
-"""An asynchronous accelerator, simulated: queued work runs later, so the host's clock sees none of it.
+"""An accelerator with a queue, simulated, and a real CUDA device with the same handles.
+
+The simulated one does no work. It only knows when it will be done with what it has been given, so its idle time is
+known exactly. It behaves as CUDA does where a diagnosis can tell:
+
+- A launch takes the host 10 µs. Kernels and events share a queue of 1,024, and a launch blocks while that is full.
+- Reading a value waits until the queue is empty.
+- Within `with_autograd_thread`, backward runs on a thread that `threading` does not know.
 
 It keeps the package's time, and so serves on a manual clock and in real time alike.
 """
 
+import _thread
+import contextlib
+import functools
+import queue
 import threading
 import time
-from types import SimpleNamespace
+from collections import deque
+from concurrent.futures import Future
+from types import FunctionType, SimpleNamespace
 
 import torch
 from torch.utils.backend_registration import _DummyBackendModule
 
 from otel_train.clock import clock
 
+QUEUE_DEPTH, LAUNCH_SECONDS = 1024, 10e-6
 
+
+def in_file_of(module):
+    """Make a class's methods pass for that module's in a stack. The real ones are torch's, or have no frame at all."""
+
+    def move(kind):
+        for method in vars(kind).values():
+            if isinstance(method, FunctionType):
+                method.__code__ = method.__code__.replace(co_filename=module.__file__)
+        return kind
+
+    return move
+
+
+@in_file_of(torch.cuda)
 class Stream:
     def __init__(self, device):
         self._device, self._free_at = device, 0.0
+        self._ends = deque([0.0], maxlen=QUEUE_DEPTH)  # Of the latest entries. The next waits for the first of them.
 
-    def submit(self, seconds=0.0, not_before=0.0):
-        """Queue work that takes this long, and return the time at which it will be done."""
+    def submit(self, seconds=0.0, not_before=0.0, kernels=0):
+        """Queue an event, or kernels that take this long in all. Return the time at which it will be done."""
         self._device.threads.add(threading.get_ident())
-        self._free_at = max(self._free_at, clock.seconds(), not_before) + seconds
+        began = host = clock.seconds()
+        for _ in range(kernels or 1):
+            host = max(host + LAUNCH_SECONDS * bool(kernels), self._ends[0] * (len(self._ends) == QUEUE_DEPTH))
+            self._free_at = max(self._free_at, host, not_before) + seconds / (kernels or 1)
+            self._ends.append(self._free_at)
+        if host > began:
+            clock.sleep(max(host - clock.seconds(), 0))
         return self._free_at
 
     def synchronize(self):
@@ -35,10 +70,28 @@ class Stream:
         self.wait_event(event)
 
 
-class Simulated(_DummyBackendModule):
-    """A torch device module."""
+@in_file_of(torch.cuda)
+class _Launches:
+    """What a job can do on either kind of device."""
 
-    Stream, kind = Stream, "npu"
+    busy_seconds = 0.0
+
+    def compute(self, result, seconds, kernels=1):
+        """Launch what it takes to make this tensor, and return it. Its backward pass will take twice as long."""
+        self.launch(seconds, kernels)
+        if result.grad_fn is not None:
+            result.grad_fn.register_prehook(functools.partial(self._launch_backward, 2 * seconds, kernels))
+        return result
+
+    def _launch_backward(self, seconds, kernels, gradients):
+        self.launch(seconds, kernels)
+
+
+@in_file_of(torch.cuda)
+class Simulated(_Launches, _DummyBackendModule):
+    """A torch device module. The tensors that stand for its own stay on the CPU."""
+
+    Stream, kind, tensors = Stream, "npu", "cpu"
 
     def __init__(self, name="Ascend910B3", speed=1.0):
         self.name = name
@@ -48,7 +101,7 @@ class Simulated(_DummyBackendModule):
         self.threads = set()
         self.copies = []  # To the host. Each is the time that it is due, its target and its value.
         self.capturing = False
-        self.stream = self.compute = Stream(self)
+        self.stream = self.main = Stream(self)
         self.side = Stream(self)
         device = self
 
@@ -75,9 +128,10 @@ class Simulated(_DummyBackendModule):
 
         self.Event = Event
 
-    def launch(self, seconds):
+    def launch(self, seconds, kernels=1):
         self.launches += 1
-        self.stream.submit(seconds)
+        self.busy_seconds += seconds
+        self.stream.submit(seconds, kernels=kernels)
 
     def has_reached(self, moment):
         """The copies that were due by now are made here, since only by asking can the host know of them."""
@@ -94,7 +148,7 @@ class Simulated(_DummyBackendModule):
             clock.sleep(max(moment - clock.seconds(), 0))
 
     def synchronize(self):
-        self.compute.synchronize()
+        self.main.synchronize()
         self.side.synchronize()
 
     def current_stream(self, device=None):
@@ -109,7 +163,47 @@ class Simulated(_DummyBackendModule):
     def scalar(self, value, kind="npu"):
         return Scalar(self, value, kind)
 
+    @contextlib.contextmanager
+    def with_autograd_thread(self):
+        variable = torch.autograd.Variable
+        variable._execution_engine = engine = _ThreadedEngine(variable._execution_engine)
+        try:
+            yield
+        finally:
+            variable._execution_engine = engine.close()
 
+
+@in_file_of(torch.autograd.graph)
+class _ThreadedEngine:
+    """Runs each backward pass on a thread of its own, as autograd does for an accelerator."""
+
+    def __init__(self, engine):
+        self._engine, self._work = engine, queue.SimpleQueue()
+        self.queue_callback, self.is_checkpoint_valid = engine.queue_callback, engine.is_checkpoint_valid
+        self._ident = _thread.start_new_thread(self._take_work, ())
+
+    def _take_work(self):
+        for backward, outcome, done in iter(self._work.get, None):
+            try:
+                outcome.set_result(backward())
+            except BaseException as error:
+                outcome.set_exception(error)
+            done.put(None)
+
+    def run_backward(self, *args, **kwargs):
+        backward = functools.partial(self._engine.run_backward, *args, **kwargs)
+        if threading.get_ident() == self._ident:
+            return backward()
+        self._work.put((backward, outcome := Future(), done := queue.SimpleQueue()))
+        done.get()
+        return outcome.result()
+
+    def close(self):
+        self._work.put(None)
+        return self._engine
+
+
+@in_file_of(torch.cuda)
 class Scalar:
     """A one-element tensor on the device. Its copy holds rubbish until the stream has got to it."""
 
@@ -124,6 +218,10 @@ class Scalar:
     def numel(self):
         return 1
 
+    def item(self):
+        self._module.wait(self._module.stream.submit())
+        return self._value
+
     def to(self, target, non_blocking=False):
         host = torch.tensor(-1.0)
         copied = self._module.stream.submit()
@@ -133,11 +231,13 @@ class Scalar:
         return host
 
 
-class Cuda:
-    """The real thing, with the same handles."""
+@in_file_of(torch.cuda)
+class Cuda(_Launches):
+    """The real thing. Its kernels spin for as long as they are told to."""
 
     threads = host_waits = None
-    kind = "cuda"
+    kind = tensors = "cuda"
+    with_autograd_thread = contextlib.nullcontext
 
     def __init__(self):
         torch.cuda._sleep(1000)
@@ -149,8 +249,10 @@ class Cuda:
         self.synchronize = torch.cuda.synchronize
         self.scalar(0.0).to("cpu", non_blocking=True)  # The first pinned allocation is slow.
 
-    def launch(self, seconds):
-        torch.cuda._sleep(int(seconds * self._rate))
+    def launch(self, seconds, kernels=1):
+        self.busy_seconds += seconds
+        for _ in range(kernels):
+            torch.cuda._sleep(int(seconds / kernels * self._rate))
 
     def scalar(self, value):
         return torch.full((), value, device="cuda")

@@ -1,6 +1,7 @@
 """Looks over one autograd graph for the shapes that make backward slow. A stack cannot see inside it."""
 
 import math
+from collections import Counter
 from typing import Any
 
 from otel_train import names
@@ -18,16 +19,17 @@ def slow_shape(root: Any) -> str | None:
     It reads no saved tensor, since that could set off a recomputation.
     """
     users: dict[Any, list[Any]] = {root: []}
-    nodes = [root]
+    nodes, slices = [root], Counter[tuple[Any, int]]()  # Of each tensor, which is one output of a node.
     for node in nodes:
         if len(nodes) > _MAX_NODES:
             break
-        for source, _ in node.next_functions:
+        for source, output in node.next_functions:
             if source is not None:
+                slices[source, output] += type(node).__name__ in _SLICES
                 if source not in users:
                     nodes.append(source)
                 users.setdefault(source, []).append(node)
-    if any(sum(type(user).__name__ in _SLICES for user in using) >= _MANY_SLICES for using in users.values()):
+    if max(slices.values(), default=0) >= _MANY_SLICES:
         return names.SLICED_IN_A_LOOP
     sizes = {node: math.prod(node.variable.shape) for node in users if type(node).__name__ == "AccumulateGrad"}
     in_tables = sum(size for node, size in sizes.items() if _is_dense_table(node, users[node]))

@@ -259,7 +259,8 @@ class Sampler:
             if own and own.activity not in _WAITS and rival is not None and rival.busy >= BUSY:
                 # A short hold of the GIL does not make us late, so a late sample stands for up to twice its time.
                 lost = min(min(rival.busy, self._usage.training_blocked) / late_share, 2)
-                yield Sample(taken.time, taken.seconds * lost, rival.site, kind=stacks.THREAD, thread=rival.name)
+                site = rival.site._replace(seen=without_tensors(rival.site.seen))
+                yield Sample(taken.time, taken.seconds * lost, site, kind=stacks.THREAD, thread=rival.name)
 
     def _others(self, taken: _Taken) -> Iterator[_Other]:
         """Yield the program's other threads, except those that have nothing to do."""

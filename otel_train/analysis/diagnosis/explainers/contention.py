@@ -7,6 +7,7 @@ import numpy as np
 
 from otel_train.analysis.diagnosis.books import Books
 from otel_train.analysis.diagnosis.finding import Finding, cost
+from otel_train.analysis.diagnosis.price import Gain
 from otel_train.analysis.model.causes import leading_cause
 from otel_train.analysis.model.ledger import EXCESS, Entry
 from otel_train.record import stacks
@@ -40,10 +41,14 @@ def find(books: Books) -> Iterator[Finding]:
 
     if books.admits(seen := entries(1.0), _SHARE):
         thread = max(cause.stacks, key=cause.stacks.__getitem__).thread
+        # Each launch lets the GIL go, so on a device some of each wait runs beside the kernel that was just launched.
+        is_ceiling = not books.is_on_cpu
+        lost_time = f"{'up to ' * is_ceiling}{cost(books.seconds(seen), books.step_seconds)}"
         summary = (
             f"Thread `{thread}`{f' of rank {worst.rank}' if is_alone else ''} holds the GIL in {cause}, and the "
-            f"training thread waits for it for {cost(books.seconds(seen), books.step_seconds)} a step on average."
+            f"training thread waits for it for {lost_time} a step on average."
         )
         remedy = "Move that work to another process, or have the thread sleep or block when it has nothing to do."
-        yield books.finding("contention", seen, summary, remedy, cause, phase=None, target=None)
+        gain = Gain.CEILING if is_ceiling else Gain.KNOWN
+        yield books.finding("contention", seen, summary, remedy, cause, gain=gain, phase=None, target=None)
         books.claim(entries(_UNSEEN - 1))

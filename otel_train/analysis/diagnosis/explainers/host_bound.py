@@ -4,10 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from otel_train.analysis.diagnosis import advice
+from otel_train.analysis.diagnosis import advice, price
 from otel_train.analysis.diagnosis.books import Books
 from otel_train.analysis.diagnosis.finding import Finding
-from otel_train.analysis.diagnosis.price import Gain
 from otel_train.analysis.model.causes import Cause, leading_cause
 from otel_train.analysis.model.ledger import Entry
 from otel_train.analysis.model.stack_profile import StackProfile
@@ -64,10 +63,13 @@ def _where(entries: Sequence[Entry]) -> str:
 
 def _stopped_by_a_read(books: Books, entries: list[Entry], read: Cause) -> Finding:
     summary = (
-        f"The device waits for the host for up to {books.in_words(entries)}, in {_where(entries)}. The host keeps "
+        f"The device waits for the host for about {books.in_words(entries)}, in {_where(entries)}. The host keeps "
         f"stopping to read a value in {read}, so it cannot launch ahead."
     )
-    return books.finding("host_bound", entries, summary, advice.READ_ON_DEVICE, read, gain=Gain.CEILING)
+    # With the read gone, the host can also use the lead that it had in the phases before.
+    most = books.step_seconds * (books.run.stack_profile.host_bound.share or 0.0)
+    ceiling = price.of_a_step(books.whole, most, books.step_seconds, price.Gain.CEILING)
+    return books.finding("host_bound", entries, summary, advice.READ_ON_DEVICE, read, gain=price.Gain.NONE, **ceiling)
 
 
 def _small_kernels(books: Books, entries: list[Entry]) -> Finding:
@@ -81,4 +83,4 @@ def _small_kernels(books: Books, entries: list[Entry]) -> Finding:
         summary += f" Most of that is in `{worst.name}`."
     is_compiled = any(row.is_compiled for row in books.run.modules)
     remedy = advice.LAUNCH_LESS_COMPILED if is_compiled else advice.LAUNCH_LESS
-    return books.finding("host_bound", entries, summary, remedy, gain=Gain.CEILING, target=None)
+    return books.finding("host_bound", entries, summary, remedy, gain=price.Gain.CEILING, target=None)

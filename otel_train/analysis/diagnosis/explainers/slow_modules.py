@@ -19,7 +19,8 @@ from otel_train.record.tables import ModuleRow
 
 _SHARE = 0.25  # Of a step, beyond what the work explains.
 _FAR_BEYOND = 3.5  # Times what the rest of the model takes for as much work.
-_MANY_TIMES = 10  # Its forward pass. A healthy backward pass takes two or three times that.
+_MANY_TIMES = 6  # Its forward pass. A healthy backward pass takes two or three times that, and some layers' more.
+_MOST_FLOPS = 0.4  # Of the model's.
 _SLOW_PATH_TIMES = 2  # What the model's linear layers take for as many FLOPs.
 _SCORES_SHARE = 0.4  # Of all the model's elements, from which attention is slow for its matrices of scores.
 _SWITCHES = {
@@ -120,10 +121,12 @@ def _on_a_slow_path(rows: Sequence[ModuleRow]) -> Iterator[_Verdict]:
 
 
 def _with_a_slow_backward(rows: Sequence[ModuleRow]) -> Iterator[_Verdict]:
-    for group in _classes(rows, "function"):
+    functions = [_Group([row]) for row in rows if row.inside == names.OUTSIDE_MODULES and row.forward]
+    for group in (*_classes(rows, "function"), *functions):
         # With a small batch, writing a weight's gradient rightly takes far longer than reading the weight.
-        multiplies = group.rows[0].kind == "layer" and group.rows[0].name == "Linear"
-        if group.backward >= _MANY_TIMES * group.forward and not multiplies:
+        multiplies = _share_of(group.rows, rows, "flops") >= _MOST_FLOPS
+        times = _MANY_TIMES * (2 if group.rows[0].kind == "layer" else 1)
+        if group.backward >= times * group.forward and not multiplies:
             reason = f"Its backward pass takes {duration(group.backward)}, and its forward {duration(group.forward)}."
             yield _Verdict(group, min(group.backward - 3 * group.forward, group.busy), reason, _LOOK_AT_GRADIENTS)
 
@@ -146,7 +149,7 @@ def _beyond_its_work(rows: Sequence[ModuleRow]) -> Iterator[_Verdict]:
 
 
 def _share_of(some: Sequence[ModuleRow], rows: Sequence[ModuleRow], measure: str) -> float:
-    part, whole = (sum(getattr(row, measure) for row in chosen) for chosen in (some, rows))
+    part, whole = (sum(getattr(row, measure) or 0 for row in chosen) for chosen in (some, rows))
     return float(part / whole) if whole else 0.0
 
 

@@ -83,13 +83,13 @@ def _add_work(owner: Owner, node: Any) -> None:
             row.flops = None
 
 
-def add_call_without_graph(owner: Owner, module: Any, args: tuple[Any, ...]) -> None:
-    """Note the work of a call that has made no autograd node, from its input and its weight."""
-    if not args or type(args[0]) is not torch.Tensor:
+def add_call(owner: Owner, module: Any, args: tuple[Any, ...], *, has_nodes: bool) -> None:
+    """Note what a call shows of its work. A layer reads its input, and one with no graph has only its weight."""
+    if not args or type(args[0]) is not torch.Tensor or (has_nodes and owner.row.kind != "layer"):
         return
     elements = args[0].numel()
     owner.input_elements += elements
-    if (weight := own_weights(module).get("weight")) is not None and args[0].is_floating_point():
+    if not has_nodes and (weight := own_weights(module).get("weight")) is not None and args[0].is_floating_point():
         shape, stride = shape_of(weight), passive.fields(module).get("stride")
         if len(shape) > 1:  # Each input meets a weight for each output and, in a convolution, each place of the kernel.
             places = math.prod(shape[2:]) / (math.prod(stride) if type(stride) is tuple else 1)

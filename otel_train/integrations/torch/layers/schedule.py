@@ -10,6 +10,7 @@ from otel_train.tracing.recorder import Recorder
 from otel_train.tracing.trace import Trace
 
 _FIRST_GAP, _LONGEST_GAP = 2, 257  # Steps. The gaps are mostly odd, so as not to fall in step with a cycle.
+_PATIENCE = 3  # Steps. Where shapes keep changing, operators are counted in many steps in a row.
 _OF_BUDGET, _MOST_SHARE = 0.25, 0.005  # Of the wall clock.
 _FREE_SECONDS = 0.1  # Of the default budget's free second.
 _MUCH_OUTSIDE = 0.15  # Of a step.
@@ -30,7 +31,7 @@ class Schedule:
     def timer_for(self, recorder: Recorder, trace: Trace, *, is_counted: bool) -> ModuleTimer | None:
         """Return the timer for a call of a model that learns, if its step has one.
 
-        Counting operators would distort the times, so a call that `is_counted` begins none.
+        Counting operators adds to the times of small ones, so a call that `is_counted` begins none for a few steps.
         """
         assert trace.step is not None
         if self.timer is not None:
@@ -39,7 +40,7 @@ class Schedule:
             self._put_away(self.timer)
         if not self._gap:
             self._began, self._gap, self.due_at = clock.seconds(), _FIRST_GAP, trace.step + _FIRST_GAP
-        if trace.step < self.due_at or is_counted:
+        if trace.step < self.due_at + _PATIENCE * is_counted:
             return None
         if self._spent > self._allowed_seconds(recorder) or recorder.profiles.capture is not None:
             self._skip_from(trace.step)

@@ -21,7 +21,7 @@ from otel_train.clock import clock
 from otel_train.counting import graph
 from otel_train.devices.clocks import excused
 from otel_train.integrations.torch.layers.functions import FunctionWatch
-from otel_train.integrations.torch.layers.owners import Owners, add_call_without_graph
+from otel_train.integrations.torch.layers.owners import Owners, add_call
 from otel_train.tape.modules import Owner, Pass, StampedModules, Switch
 from otel_train.tracing.dynamo import never_compiled
 from otel_train.tracing.recorder import Recorder
@@ -132,9 +132,9 @@ class ModuleTimer:
         began = clock.nanoseconds()
         try:
             owner, first_node, before, was_during = self._entered.pop()
-            if graph.next_node_number() == first_node and self._during == "forward":
+            if self._during == "forward":
                 with torch._C.DisableTorchFunction():
-                    add_call_without_graph(owner, module, args)
+                    add_call(owner, module, args, has_nodes=graph.next_node_number() > first_node)
             if (before, was_during) != (self._owner, self._during) and self._may_switch():
                 self._switch(began, before, was_during)
         except Exception as error:
