@@ -66,6 +66,8 @@ class ModuleTimes:
         caught_up = 0 if self._queue is None else max(stretch.caught_up - ours, 0)
         if self._queue is not None and self._has_switches(self._queue.stretch_at(stretch.start)):
             closer = self.closer[span.span_id]
+            closer.marks += 1
+            closer.ours += ours / 1e9
             closer.coarse -= min(ours, stretch.caught_up) / 1e9
             closer.seconds += caught_up / 1e9
             closer.backlog += min(stretch.backlog, caught_up) / 1e9

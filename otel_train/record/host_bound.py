@@ -6,17 +6,20 @@ has, and the stacks that were sampled in that time.
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from msgspec import Struct
 
+from otel_train import names
 from otel_train.record import stacks
 from otel_train.record.breakdown import Part
 from otel_train.record.summary import RankStep
 from otel_train.record.tables import CaughtUp, Closer
 
 _LIKE = 1.5  # A step's modules say nothing of what another step has beyond this many times its caught-up time.
+_MANY_MARKS = 20
+_KEEPS_UP = 0.05  # Of a phase. A device that ends it no further behind than this has kept up all through.
 _NOT_IN_THAT_TIME = (stacks.HIDDEN, stacks.WORKER, stacks.THREAD, stacks.WAIT)
 
 
@@ -26,12 +29,22 @@ class Calibration:
     def __init__(self, steps: Iterable[RankStep]) -> None:
         self._sums: defaultdict[Part, Closer] = defaultdict(Closer)
         self._most: defaultdict[Part, float] = defaultdict(float)
+        self._steps: Counter[Part] = Counter()
         for row in (row for step in steps for row in step.caught_up or ()):
             if row.closer is not None and row.closer.coarse:
                 sums = self._sums[row.part]
                 for name in Closer.__struct_fields__:
                     setattr(sums, name, getattr(sums, name) + getattr(row.closer, name))
                 self._most[row.part] = max(self._most[row.part], row.seconds)
+                self._steps[row.part] += 1
+
+    def sees_past(self, part: Part, backlog: float) -> bool:
+        """Return whether the marks show what came before a phase's end, at which the device is this far behind.
+
+        They must be many, and must not have slowed the host by so much that this alone let the device catch up.
+        """
+        sums, steps = self._sums.get(part), self._steps[part]
+        return sums is not None and sums.marks >= _MANY_MARKS * steps and sums.ours < backlog * steps
 
     def applied_to(self, row: CaughtUp) -> tuple[float, float, float]:
         """Return the row's three sums as they would most likely be, had its step had marks between the modules."""
@@ -73,7 +86,8 @@ class PartWait(Struct):
     def likely(self) -> float:
         """Return the idle time that host code may be charged. Whatever is in doubt is taken to have been work."""
         not_reading = self.caught_up * (1 - self._share_of(self.reading, errors=1))
-        return max(min(self.closer - self.backlog, not_reading, self.ceiling), 0.0)
+        held_back = self.maybe_full * self._share_of(self.reading + self.launching, errors=1)
+        return max(min(self.closer - self.backlog - held_back, not_reading, self.ceiling), 0.0)
 
     def _share_of(self, seconds: float, *, errors: int) -> float:
         """Return the share of the caught-up time that such samples stand for, moved by so many standard errors."""
@@ -90,16 +104,16 @@ class HostBound:
 
     def __init__(self, steps: Iterable[RankStep], calibration: Calibration) -> None:
         self.parts: defaultdict[Part, PartWait] = defaultdict(PartWait)
-        self.steps, self.seconds = 0, 0.0
+        self.steps, self.seconds, self._calibration = 0, 0.0, calibration
         for step in steps:
             if step.caught_up is not None:
-                self._add(step, step.caught_up, calibration)
+                self._add(step, step.caught_up)
 
-    def _add(self, step: RankStep, rows: Iterable[CaughtUp], calibration: Calibration) -> None:
+    def _add(self, step: RankStep, rows: Iterable[CaughtUp]) -> None:
         self.steps += 1
         self.seconds += step.seconds
         for row in rows:
-            wait, (closer, backlog, maybe_full) = self.parts[row.part], calibration.applied_to(row)
+            wait, (closer, backlog, maybe_full) = self.parts[row.part], self._calibration.applied_to(row)
             wait.caught_up += row.seconds
             wait.ended_behind += row.backlog
             wait.closer += closer
@@ -112,7 +126,14 @@ class HostBound:
                 wait.sampled += seconds
                 wait.samples += seconds / interval
                 wait.reading += seconds * (stack.kind in (stacks.SYNC, stacks.READ))
-                wait.launching += seconds * (stack.kind == stacks.MODEL)
+                wait.launching += seconds * (stack.kind == stacks.MODEL or stack.call == names.TENSOR_LOOP)
+
+    def is_bound_by_launches(self, part: Part) -> bool:
+        """Return whether the part's idle time lies between kernels, with the host busy launching them."""
+        wait = self.parts[part]
+        keeps_up = wait.ended_behind <= _KEEPS_UP * wait.caught_up
+        is_seen = keeps_up or self._calibration.sees_past(part, wait.ended_behind / self.steps)
+        return is_seen and wait.launching >= wait.sampled / 2
 
     def share_of(self, seconds: float) -> float:
         return min(seconds / self.seconds, 1.0) if self.seconds else 0.0

@@ -30,6 +30,8 @@ class Closer(Stretches):
     """The same sums by the marks between modules, for stretches that come to `coarse` seconds without those."""
 
     coarse: Amount = _ZERO
+    marks: Amount = _ZERO
+    ours: Amount = _ZERO  # The seconds by which making them held the device up. They are in none of the other sums.
 
 
 class CaughtUp(Stretches, kw_only=True):

@@ -93,6 +93,10 @@ def small_kernels(fixed):
     return train(stages(3, 5, kernels=2) if fixed else stages(20, 0.3, kernels=150))
 
 
+def small_kernels_before_a_large_head():
+    return train([*stages(40, 0.02, kernels=80), Stage(8, kernels=1)])
+
+
 def a_read_in_each_layer(fixed):
     class Checked(Stage):
         def forward(self, x):
@@ -154,6 +158,18 @@ def more_kernels_than_the_queue_holds():
     return train(stages(8, 12, kernels=400), after=read_scores, steps=16)
 
 
+def a_full_queue_in_one_module():
+    """The host is held back inside a loop, where no module's mark can show that."""
+
+    class Unrolled(Stage):
+        def forward(self, x):
+            for _ in range(8):
+                x = device.compute(x * self.mix.bias, self.seconds, self.kernels)
+            return x
+
+    return train([Unrolled(8, kernels=400)], after=read_scores, steps=30)
+
+
 def run_each(jobs):
     for name, job in jobs.items():
         gc.collect()
@@ -174,4 +190,7 @@ if __name__ == "__main__":
     in_python = python_after_a_read, python_in_a_gradient_hook, short_python_in_each_layer, a_thread_holds_the_gil
     healthy = python_behind_the_queue, python_behind_the_layers_before_it, more_kernels_than_the_queue_holds
     others = small_kernels, a_read_in_each_layer, one_slow_class, collections
-    run_each(with_twins(*in_python, *others) | by_name(*healthy))
+    run_each(
+        with_twins(*in_python, *others)
+        | by_name(*healthy, a_full_queue_in_one_module, small_kernels_before_a_large_head)
+    )

@@ -72,6 +72,17 @@ def test_small_kernels_are_told_from_a_read_and_their_gain_is_a_ceiling(run_of):
     assert "torch.compile" not in run_of("a_read_in_each_layer")[0]["findings"][0]["advice"]
 
 
+def test_small_kernels_are_seen_where_a_large_one_ends_the_phase(run_of):
+    result, idle = run_of("small_kernels_before_a_large_head")
+    (finding,) = result["findings"]
+    assert (finding["kind"], share_of(finding, result)) == ("host_bound", pytest.approx(idle, abs=0.1))
+
+
+def test_a_loop_that_a_full_queue_holds_back_is_no_hotspot(run_of):
+    result, _ = run_of("a_full_queue_in_one_module")
+    assert (result["findings"], result["device"]["host_bound_share"] < 0.2) == ([], True)
+
+
 def test_a_class_with_slow_kernels_is_named_by_the_devices_time(run_of):
     result, _ = run_of("one_slow_class")
     assert (kinds(result), result["findings"][0]["target"]) == (["slow_module"], "Scan")

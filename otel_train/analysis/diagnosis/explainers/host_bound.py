@@ -18,7 +18,6 @@ from otel_train.record.breakdown import Part
 _READ_SHARE, _LAUNCH_SHARE = 0.15, 0.3
 _LEAST_EVIDENCE = 0.2  # Sampled seconds.
 _LEAST_WAIT = 0.25  # Of the idle time. A read at which the host waits less has held it back from little.
-_KEEPS_UP = 0.05  # A device that ends a phase no further behind than this share of it has kept up all through.
 
 
 def find(books: Books) -> Iterator[Finding]:
@@ -37,14 +36,12 @@ def find(books: Books) -> Iterator[Finding]:
 
 
 def _launches_set_the_pace(profile: StackProfile, part: Part) -> bool:
-    """Return whether the host launched the model's work in this part, and never got ahead of the device.
+    """Return whether the host launched the model's work in this part, and the device waited for those launches.
 
     Generation is left out. It reads each token, and an engine's kernels may be where our marks do not see them.
     """
-    phase, wait = phase_named(part.phase), profile.host_bound.parts[part]
-    is_models = phase.is_forward_pass or phase.stage == TRAINING
-    keeps_up = wait.ended_behind <= _KEEPS_UP * wait.caught_up
-    return is_models and keeps_up and wait.launching >= wait.sampled / 2
+    phase = phase_named(part.phase)
+    return (phase.is_forward_pass or phase.stage == TRAINING) and profile.host_bound.is_bound_by_launches(part)
 
 
 def _idle_in(books: Books, profile: StackProfile, parts: Sequence[Part]) -> list[Entry]:

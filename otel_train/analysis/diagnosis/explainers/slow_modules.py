@@ -19,6 +19,7 @@ from otel_train.record.tables import ModuleRow
 
 _SHARE = 0.25  # Of a step, beyond what the work explains.
 _FAR_BEYOND = 3.5  # Times what the rest of the model takes for as much work.
+_LARGER_SHARE = 1.5  # Times its share of the work. A class that does most of the work may take nearly all the time.
 _MANY_TIMES = 6  # Its forward pass. A healthy backward pass takes two or three times that, and some layers' more.
 _MOST_FLOPS = 0.4  # Of the model's.
 _SLOW_PATH_TIMES = 2  # What the model's linear layers take for as many FLOPs.
@@ -52,7 +53,7 @@ class _Group(NamedTuple):
     @property
     def busy(self) -> float:
         """Return its seconds without those in which the device waited for the host, which are another finding's."""
-        return sum(row.seconds - row.idle for row in self.rows)
+        return sum(max(row.seconds - row.idle, 0.0) for row in self.rows)
 
     @property
     def forward(self) -> float:
@@ -143,7 +144,9 @@ def _beyond_its_work(rows: Sequence[ModuleRow]) -> Iterator[_Verdict]:
             continue
         work = max(_share_of(group.rows, known, "flops"), _share_of(group.rows, known, "elements"))
         others = _Group(known).busy - group.busy
-        if work < 1 and others > 0 and group.busy >= _FAR_BEYOND * (explained := others * work / (1 - work)):
+        if others <= 0 or work >= 1 or group.busy < _LARGER_SHARE * work * (group.busy + others):
+            continue
+        if group.busy >= _FAR_BEYOND * (explained := others * work / (1 - work)):
             reason = f"That is far beyond its share of the model's work, which is {work:.0%}."
             yield _Verdict(group, group.busy - explained, reason, _LOOK_INSIDE)
 
