@@ -61,6 +61,7 @@ def test_idle_time_is_of_the_window_and_of_the_steps_and_is_put_down_to_the_host
         {"name": "data", "seconds": pytest.approx(0.12), "share": pytest.approx(0.4), "calls": None}
     ]
     assert (finding["kind"], finding["summary"]) == ("data_starvation", "The device waits 40 ms (40%) a step for data.")
+    assert "num_workers" in finding["advice"]
 
 
 @pytest.mark.parametrize("name", ["ncclDevKernel_AllReduce_Sum_f32_RING_LL", "rccl_main_kernel(ncclDevComm*)"])

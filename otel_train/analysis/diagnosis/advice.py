@@ -9,6 +9,8 @@ from otel_train.analysis.model.causes import Cause
 from otel_train.analysis.model.run import RecordedRun
 
 CHEAPER = "Make it cheaper, keep its result if that does not change, or run it only every so many steps."
+USE_WORKERS = "It runs on the training thread, so num_workers would hide it."
+
 # For a device that waits for the host, whether our own marks or a profile has shown that.
 SMALL_KERNELS = "Its kernels are so small that it finishes each before the host has launched the next."
 LAUNCH_LESS = "Launch fewer and larger ones: use torch.compile, CUDA graphs or a larger batch."
@@ -32,7 +34,7 @@ class _Switch(NamedTuple):
 _SWITCHES = (
     _Switch(names.DATA, (_HF,), "Workers would hide it: raise dataloader_num_workers.", "dataloader_num_workers"),
     _Switch("no_workers", (_HF,), "Workers would hide it: raise dataloader_num_workers.", "dataloader_num_workers"),
-    _Switch("no_workers", (_LIGHTNING, _PLAIN), "It runs on the training thread, so num_workers would hide it."),
+    _Switch("no_workers", (_LIGHTNING, _PLAIN), USE_WORKERS),
     _Switch(names.LOG, (_HF,), "Raise logging_steps."),
     _Switch(names.LOG, (_LIGHTNING,), "Raise log_every_n_steps."),
     _Switch(names.EVAL, (_HF,), "Raise eval_steps.", "eval_steps", bool),

@@ -32,7 +32,10 @@ def _found_in(profile: DeviceProfile) -> Iterator[Finding]:
     least, for_data = _SHARE * profile.whole.total, profile.idle & profile.in_phase(names.DATA)
     if for_data.total >= least > 0:
         summary = f"The device waits {_in_words(profile, for_data)} for data."
-        yield _finding(profile, for_data, "data_starvation", summary, phase_named(names.DATA).advice, phase=names.DATA)
+        remedy = phase_named(names.DATA).advice
+        if len(profile.host.named(lambda name: "_SingleProcessDataLoaderIter" in name)):
+            remedy += f" {advice.USE_WORKERS}"
+        yield _finding(profile, for_data, "data_starvation", summary, remedy, phase=names.DATA)
     if (exposed := profile.exposed_communication & profile.whole).total >= least > 0:
         summary = (
             f"The device spends {_in_words(profile, exposed)} in collectives, with no other kernel beside them. "

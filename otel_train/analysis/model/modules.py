@@ -1,5 +1,6 @@
 """Puts together the steps in which modules were timed, as one table for a mean step."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean, median
@@ -17,7 +18,7 @@ def typical_rows(ranks: Sequence[RankStep]) -> list[ModuleRow]:
     """Return a row for each class, largest first.
 
     Its figures are medians, since a stall in one step would otherwise be some innocent class's. They are then scaled
-    by how long the passes take in all the steps, against those that were timed.
+    by how long the passes take in all the steps, against those that were timed, and to no more than a step.
     """
     timed = [(rank, rank.modules) for rank in ranks if rank.modules and rank.modules.rows]
     timed = [(rank, table) for rank, table in timed if table.has_functions] or timed
@@ -34,6 +35,8 @@ def typical_rows(ranks: Sequence[RankStep]) -> list[ModuleRow]:
         holders = {rank.process for rank, table in timed if any((row.name, row.inside) == key for row in table.rows)}
         steps = sum(rank.process in holders for rank, _ in timed)
         rows.append(_median_of(seen, steps, scale * steps / len(timed)))
+    if (excess := sum(row.seconds for row in rows) / (fmean(rank.seconds for rank in ranks) or math.inf)) > 1:
+        rows = [replace(row, **{name: getattr(row, name) / excess for name in _TIMES}) for row in rows]
     return sorted(rows, key=lambda row: -row.seconds)
 
 
