@@ -90,7 +90,8 @@ class ModuleTimes:
         stamped, rows = self._stamped, dict[tuple[str, str | None], ModuleRow]()
         if stamped.why_not is not None:
             return ModuleTable(why_not=stamped.why_not)
-        found = sorted(map(self._row_of, self._seconds), key=lambda row: -row.seconds)
+        timed = (owner for owner in self._seconds if owner.model.timed)
+        found = sorted(map(self._row_of, timed), key=lambda row: -row.seconds)
         for row in found:
             if (row.name, row.inside) not in rows and len(rows) >= _MAX_ROWS:
                 row = replace(row, name=_OTHERS, inside=None, kind="module", flops=None, setting=None, code=None)
@@ -104,7 +105,8 @@ class ModuleTimes:
         row = replace(owner.row, **self._seconds[owner])
         row.elements = max(row.elements, owner.input_elements)
         row.flops = row.flops if owner.nodes else owner.frozen_flops
-        scale = owner.model.made / max(owner.model.timed, 1)
+        row.passes = max(owner.nodes.values(), default=1)
+        scale = owner.model.made / owner.model.timed
         flops = None if row.flops is None else scale * row.flops
         return replace(row, flops=flops, **{name: scale * getattr(row, name) for name in _SUMMED})
 
@@ -122,4 +124,5 @@ def _as_written(row: ModuleRow) -> ModuleRow:
 
 def _sum_of(first: ModuleRow, second: ModuleRow) -> ModuleRow:
     flops = None if first.flops is None or second.flops is None else first.flops + second.flops
-    return replace(first, flops=flops, **{name: getattr(first, name) + getattr(second, name) for name in _SUMMED})
+    sums = {name: getattr(first, name) + getattr(second, name) for name in _SUMMED}
+    return replace(first, flops=flops, passes=max(first.passes, second.passes), **sums)

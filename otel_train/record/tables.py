@@ -60,6 +60,7 @@ class ModuleRow(Struct, gc=False, omit_defaults=True):
     idle: Amount = _ZERO  # Of those three, the seconds for which the device most likely had nothing to do.
     flops: Amount | None = _ZERO  # It is None if there was a kernel that we cannot see into.
     elements: Amount = _ZERO  # Of the tensors that it made or, if those are more, that it was given.
+    passes: Annotated[int, Meta(ge=1, le=1 << 32)] = 1  # The most backward passes that went through one of its calls.
     is_compiled: bool = False
     setting: str | None = None  # A known slow path that it is on.
     code: Code | None = None

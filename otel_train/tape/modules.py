@@ -1,5 +1,6 @@
 """What the training thread records of the modules, in the occasional step in which they are timed."""
 
+from collections import Counter
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -15,6 +16,7 @@ class ModelCalls(msgspec.Struct, eq=False):
 
     made: int = 0
     timed: int = 0
+    has_backward: bool = False
 
 
 class Owner(msgspec.Struct, eq=False):
@@ -22,10 +24,10 @@ class Owner(msgspec.Struct, eq=False):
 
     row: ModuleRow
     model: ModelCalls
-    nodes: int = 0
+    nodes: Counter[int] = msgspec.field(default_factory=Counter)  # The backward passes through each, by its number.
     # What its calls show of its work, which stands in where it leaves no graph, as in a frozen part of the model.
     input_elements: int = 0
-    frozen_flops: float = 0.0
+    frozen_flops: float | None = 0.0
 
 
 class Switch(NamedTuple):

@@ -73,9 +73,9 @@ class Layer(nn.Module):
         return self.parts(x) if self.reentrant is None else checkpoint(self.parts, x, use_reentrant=self.reentrant)
 
 
-def train(model, steps=6, batches=1, loss_of=torch.sum):
+def train(model, steps=6, batches=1, loss_of=torch.sum, learns_input=True):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    ones = torch.ones(2, 4, device=next(model.parameters()).device, requires_grad=True)
+    ones = torch.ones(2, 4, device=next(model.parameters()).device, requires_grad=learns_input)
     for _ in range(steps):
         for _ in range(batches):
             loss_of(model(ones)).backward()
@@ -154,6 +154,53 @@ def test_the_first_micro_batches_stand_for_a_step_with_many(traced):
     model = nn.Sequential(Heavy(OnTheCpu()), *(nn.Identity() for _ in range(300)))
     train(model, steps=12, batches=8)
     assert times_of(finish(traced), "Heavy") == pytest.approx((0.16, 0.32, 0), rel=0.05)
+
+
+def test_a_model_keeps_its_backward_when_another_has_used_up_the_marks(traced):
+    generator = Heavy(OnTheCpu())
+    critic = nn.Sequential(Light(OnTheCpu()), *(nn.Identity() for _ in range(1100)))
+    optimizer = torch.optim.SGD([*generator.parameters(), *critic.parameters()])
+    for _ in range(6):
+        fake = generator(torch.ones(4))
+        critic(fake.detach()).sum().backward()
+        critic(fake).sum().backward()
+        optimizer.step()
+    result = finish(traced)
+    assert times_of(result, "Heavy") == pytest.approx((0.02, 0.04, 0), rel=0.25)
+    assert times_of(result, "Light") == pytest.approx((0.02, 0.04, 0), rel=0.25)
+
+
+def test_several_backward_passes_through_one_call_are_no_slow_backward(traced):
+    traced.start(stacks_hz=0)
+    model = nn.Sequential(Layer(OnTheCpu()))
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(6):
+        for loss in model(torch.ones(5, 4)):
+            loss.sum().backward(retain_graph=True)
+        optimizer.step()
+    result = finish(traced)
+    assert (times_of(result, "Heavy"), result["findings"]) == (pytest.approx((0.02, 0.2, 0), abs=0.001), [])
+
+
+def test_a_frozen_class_whose_work_is_not_known_is_not_called_slow(traced):
+    class Backbone(Heavy):
+        groups = (4, 4)
+
+    traced.start(stacks_hz=0)
+    train(nn.Sequential(nn.Identity(), Backbone(OnTheCpu()).requires_grad_(False), nn.Linear(4, 4)), learns_input=False)
+    result = finish(traced)
+    assert (result["modules"][0]["name"], result["findings"]) == ("Backbone", [])
+
+
+def test_a_loop_that_takes_its_own_gradients_is_told_why_there_is_no_table(traced):
+    model = Heavy(OnTheCpu())
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(6):
+        (model.weight.grad,) = torch.autograd.grad(model(torch.ones(4)).sum(), model.weight)
+        optimizer.step()
+    result = finish(traced)
+    assert result["modules"] == []
+    assert any("torch.autograd.grad" in note for note in result["notes"])
 
 
 class Unrolled(nn.Module):
@@ -241,6 +288,22 @@ def regulariser(output):
     return penalty.sum()
 
 
+follows_functions = pytest.mark.skipif(sys.version_info < (3, 11), reason="it would keep the program's tensors alive")
+
+
+@follows_functions
+def test_a_backends_own_python_is_not_taken_for_a_function_of_the_programs(traced, npu):
+    def heavy_loss(output):
+        return npu.compute(output.square(), 0.1).sum()
+
+    traced.start(device="npu", stacks_hz=0)
+    with npu.with_autograd_thread():
+        train(nn.Sequential(Layer(npu)), steps=24, loss_of=heavy_loss)
+    npu.synchronize()
+    assert not [row["name"] for row in finish(traced)["modules"] if "Event" in row["name"]]
+
+
+@follows_functions
 @pytest.mark.parametrize("is_slow", [True, False])
 def test_functions_outside_the_model_are_followed_only_once_their_nodes_are_seen_to_be_slow(traced, is_slow):
     listeners = []

@@ -88,8 +88,7 @@ class DeviceProfile:
         if self.devices > 1:
             activity = activity.where(activity.places == np.bincount(activity.places, activity.lengths).argmax())
         self.activity, self.kernels = activity, activity.of(Kind.KERNEL)
-        self._marked = events.of(Kind.OPERATOR, Kind.ANNOTATION)
-        self.steps = self._marked.named(_STEP.match)
+        self.steps = events.of(Kind.OPERATOR, Kind.ANNOTATION).named(_STEP.match)
         # Autograd's threads work for the one that runs the steps. Any other is beside it.
         working = np.append(self.steps.places, events.of(Kind.RUNTIME).named(re.compile(".*Launch").match).places)
         on_host = events.of(Kind.OPERATOR, Kind.RUNTIME, Kind.ANNOTATION, Kind.FUNCTION)
@@ -125,7 +124,7 @@ class DeviceProfile:
         return self.host.of(Kind.RUNTIME).named(_SYNC.match)
 
     def in_phase(self, phase: str) -> Intervals:
-        return self._marked.named(_PHASES[phase].match).time
+        return self.host.of(Kind.OPERATOR, Kind.ANNOTATION).named(_PHASES[phase].match).time
 
     def host_during(self, time: Intervals) -> list[tuple[str, float]]:
         """Return what the host was doing in this time, largest first, with seconds that add up to it."""

@@ -114,7 +114,7 @@ def _events_in(path: Path) -> Iterator[Any]:
         for event in ijson.items(source, prefix, use_float=True):
             source.since_an_event = 0
             yield event
-    except (ijson.JSONError, *_GZIP_DAMAGE) as error:
+    except (ijson.JSONError, UnicodeError, *_GZIP_DAMAGE) as error:
         is_cut = isinstance(error, EOFError) or re.search("premature EOF|Incomplete JSON", str(error))
         fault = "is cut off" if is_cut else "is damaged, and is not valid JSON"
         raise RecordError(

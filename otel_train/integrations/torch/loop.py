@@ -28,6 +28,7 @@ from otel_train.tracing.span import Span
 
 _graph_task = torch._C._current_graph_task_id  # It returns _NO_BACKWARD outside any backward pass.
 _NO_BACKWARD = -1
+_OWN_GRADIENTS = "the loop uses `torch.autograd.grad` or `create_graph`"
 
 
 def _takes_backward(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -77,6 +78,8 @@ def backward(recorder: Recorder, call: Call) -> Around:
         thread.is_unobserved = True
         with nullcontext() if is_alone else gradient_waits(recorder, root):
             state.work.backward_begins(span, outputs, root, is_whole=is_whole)
+            if (is_grad or creates_graph) and timer is not None and timer.trace is steps.trace:
+                timer.give_up(_OWN_GRADIENTS)
             if not is_whole:
                 span.measure({names.FLOPS_UNKNOWN: PARTIAL_BACKWARD}.copy)
             if not is_grad:

@@ -127,9 +127,10 @@ def _with_a_slow_backward(rows: Sequence[ModuleRow]) -> Iterator[_Verdict]:
         # With a small batch, writing a weight's gradient rightly takes far longer than reading the weight.
         multiplies = _share_of(group.rows, rows, "flops") >= _MOST_FLOPS
         times = _MANY_TIMES * (2 if group.rows[0].kind == "layer" else 1)
-        if group.backward >= times * group.forward and not multiplies:
+        forward = group.forward * max(row.passes for row in group.rows)  # As if each backward pass had its own.
+        if group.backward >= times * forward and not multiplies:
             reason = f"Its backward pass takes {duration(group.backward)}, and its forward {duration(group.forward)}."
-            yield _Verdict(group, min(group.backward - 3 * group.forward, group.busy), reason, _LOOK_AT_GRADIENTS)
+            yield _Verdict(group, min(group.backward - 3 * forward, group.busy), reason, _LOOK_AT_GRADIENTS)
 
 
 def _beyond_its_work(rows: Sequence[ModuleRow]) -> Iterator[_Verdict]:

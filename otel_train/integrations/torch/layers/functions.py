@@ -14,6 +14,8 @@ from otel_train.monitor.stacks.places import is_anonymous
 from otel_train.monitor.stacks.sources import source_of
 from otel_train.tracing.dynamo import never_compiled
 
+# Before Python 3.11, each event copies its frame's locals, which would keep the program's tensors alive.
+IS_SAFE = sys.version_info >= (3, 11)
 _MAX_EVENTS = 5_000
 
 
@@ -24,9 +26,11 @@ class FunctionWatch:
         """`runs` is told the time and each function that takes over, or None if that is no longer known."""
         self._runs = runs
         self._events = 0
+        self._depth = 0  # Of the calls inside one that our own code has made, as to a backend's events.
 
     def start(self) -> None:
         if sys.getprofile() is None and self._events < _MAX_EVENTS:
+            self._depth = 0
             sys.setprofile(self._hear)
 
     def stop(self) -> None:
@@ -41,8 +45,13 @@ class FunctionWatch:
             if self._events >= _MAX_EVENTS:
                 self._runs(began, None)
                 self.stop()
-            elif running is not None and _may_be_named(running.f_code) and not self._runs(began, running.f_code):
-                self.stop()
+            elif self._depth:
+                self._depth += (event == "call") - (event == "return")
+            elif running is not None and _may_be_named(running.f_code):
+                if event == "call" and frame.f_back and source_of(frame.f_back.f_code.co_filename).is_ours:
+                    self._depth = 1
+                elif not self._runs(began, running.f_code):
+                    self.stop()
         except Exception as error:
             self.stop()
             faults.report("Following the functions before backward", error)

@@ -35,7 +35,7 @@ class Owners:
         kind = type(module)
         if (owner := self._known.get((id(kind), around))) is None:
             row = _row_of(module, around)
-            if around is not None and (kind in _CONTAINERS or row.name == around.row.name):
+            if around is not None and (id(kind) in map(id, _CONTAINERS) or row.name == around.row.name):
                 owner = around
             self._known[id(kind), around] = owner = owner or Owner(row, self.calls)
         return owner
@@ -73,27 +73,42 @@ class Owners:
 
 def _add_work(owner: Owner, node: Any) -> None:
     row = owner.row
-    owner.nodes += 1
-    for output in node._input_metadata:
-        row.elements += 0 if output.is_nested_tensor else math.prod(output.shape)
+    owner.nodes[node._sequence_nr()] += 1
+    owner.model.has_backward = True
+    shapes = [output.shape for output in node._input_metadata if not output.is_nested_tensor]
+    row.elements += sum(map(math.prod, shapes))
     if row.flops is not None and graph.may_have_flops(node):
         try:
-            row.flops += sum(graph.flops_of(node))
+            row.flops = row.flops + sum(graph.flops_of(node)) if shapes else None
         except UncountableError:
             row.flops = None
 
 
 def add_call(owner: Owner, module: Any, args: tuple[Any, ...], *, has_nodes: bool) -> None:
     """Note what a call shows of its work. A layer reads its input, and one with no graph has only its weight."""
-    if not args or type(args[0]) is not torch.Tensor or (has_nodes and owner.row.kind != "layer"):
+    if has_nodes and owner.row.kind != "layer":
         return
-    elements = args[0].numel()
-    owner.input_elements += elements
-    if not has_nodes and (weight := own_weights(module).get("weight")) is not None and args[0].is_floating_point():
-        shape, stride = shape_of(weight), passive.fields(module).get("stride")
-        if len(shape) > 1:  # Each input meets a weight for each output and, in a convolution, each place of the kernel.
-            places = math.prod(shape[2:]) / (math.prod(stride) if type(stride) is tuple else 1)
-            owner.frozen_flops += 2 * elements * shape[0] * places / passive.fields(module).get("groups", 1)
+    given = args[0] if args and type(args[0]) is torch.Tensor else None
+    owner.input_elements += 0 if given is None else given.numel()
+    if owner.frozen_flops is not None:
+        flops = _flops_from_weight(module, given, is_layer=owner.row.kind == "layer")
+        owner.frozen_flops = None if flops is None else owner.frozen_flops + flops
+
+
+def _flops_from_weight(module: Any, given: torch.Tensor | None, *, is_layer: bool) -> float | None:
+    """Return the FLOPs of a call as far as the weights tell, or None if it may have done any amount of work."""
+    matrices = {name: shape for name, weight in own_weights(module).items() if len(shape := shape_of(weight)) > 1}
+    if not matrices:
+        return 0.0 if is_layer else None
+    stride, groups = passive.fields(module).get("stride", ()), passive.fields(module).get("groups", 1)
+    is_usual = type(stride) is tuple and all(type(number) is int and number > 0 for number in (*stride, groups))
+    if given is None or list(matrices) != ["weight"] or not is_usual:
+        return None
+    if not given.is_floating_point():
+        return 0.0  # It looks its rows up.
+    # Each input meets a weight for each output and, in a convolution, each place of the kernel.
+    outputs, _, *kernel = matrices["weight"]
+    return float(2 * given.numel() * outputs * math.prod(kernel) / math.prod(stride) / groups)
 
 
 def _row_of(module: Any, around: Owner | None) -> ModuleRow:

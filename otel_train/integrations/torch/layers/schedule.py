@@ -4,6 +4,7 @@ import math
 
 from otel_train.clock import clock
 from otel_train.devices import backends
+from otel_train.integrations.torch.layers import functions
 from otel_train.integrations.torch.layers.timer import ModuleTimer
 from otel_train.tape.modules import Outside, StampedModules
 from otel_train.tracing.recorder import Recorder
@@ -45,7 +46,8 @@ class Schedule:
         if self._spent > self._allowed_seconds(recorder) or recorder.profiles.capture is not None:
             self._skip_from(trace.step)
             return None
-        trace.modules = stamped = StampedModules(self._outside, has_functions=self._outside.share >= _MUCH_OUTSIDE)
+        has_functions = functions.IS_SAFE and self._outside.share >= _MUCH_OUTSIDE
+        trace.modules = stamped = StampedModules(self._outside, has_functions)
         if trace.device.timing != "events" and trace.device.type != backends.CPU:
             stamped.why_not = _NO_EVENTS.format(trace.device.timing)
         self.timer, self.due_at = ModuleTimer(recorder, trace, stamped), -math.inf

@@ -23,6 +23,7 @@ from otel_train.devices.clocks import excused
 from otel_train.integrations.torch.layers.functions import FunctionWatch
 from otel_train.integrations.torch.layers.owners import Owners, add_call
 from otel_train.tape.modules import Owner, Pass, StampedModules, Switch
+from otel_train.tracing import current
 from otel_train.tracing.dynamo import never_compiled
 from otel_train.tracing.recorder import Recorder
 from otel_train.tracing.trace import Trace
@@ -32,6 +33,7 @@ _MAX_SWITCHES = 12_000
 _TOO_MANY_CALLS = "a step calls them many thousands of times, most often `{}`"
 _TOO_MANY_NODES = f"a backward pass has over {graph.MAX_NODES:,} operations, most of them from `{{}}`"
 _COMPILED_AUTOGRAD = "backward is compiled as a whole"
+_SEVERAL_THREADS = "a backward pass runs on more than one device"
 _SITE = "Timing modules"
 
 
@@ -58,6 +60,10 @@ class _Makers:
         self.starts: list[int] = []
         self.owners: list[Owner | None] = []
 
+    def from_now(self, owner: Owner | None) -> None:
+        self.owners.append(owner)
+        self.starts.append(graph.next_node_number())
+
     def of(self, number: int) -> Owner | None:
         index = bisect_right(self.starts, number) - 1
         return self.owners[index] if index >= 0 else None
@@ -71,7 +77,9 @@ class ModuleTimer:
         self.nanoseconds = 0  # What it has cost.
         self._recorder, self._stamped = recorder, stamped
         self._models: defaultdict[int, Owners] = defaultdict(Owners)
-        self._owners: Owners | None = None  # Those of the latest model that was timed, until its backward has ended.
+        self._owners: Owners | None = None  # Those of the latest model that was timed.
+        self._untimed = Owners().outside  # It has the nodes of calls that were not timed, and gets no row.
+        self._has_enough = False
         self._makers: defaultdict[int, _Makers] = defaultdict(_Makers)
         self._entered: list[_Entered] = []
         self._owner: Owner | None = None
@@ -87,12 +95,12 @@ class ModuleTimer:
             return
         self._functions.stop()
         owners.calls.made += 1
-        has_enough = owners.calls.timed and len(self._stamped.switches) >= _ENOUGH and self._owners is None
-        if has_enough or self._stamped.why_not:
+        if (owners.calls.timed and self._has_enough) or self._stamped.why_not:
+            self._makers[get_ident()].from_now(self._untimed)
             yield
             return
         owners.calls.timed += 1
-        self._owners, self._owner, running.timer = owners, owners.outside, self
+        self._owners, self._owner, self._has_enough, running.timer = owners, owners.outside, False, self
         self._entered.clear()
         try:
             has_entered = self.enter(module)
@@ -144,12 +152,17 @@ class ModuleTimer:
     def backward(self, outputs: Sequence[Any]) -> Iterator[None]:
         """Time a backward pass from these tensors. Re-entrant checkpointing runs one inside another."""
         self._functions.stop()
-        if self._owners is None or self._stamped.why_not:
+        is_wanted = not self._has_enough or not all(owners.calls.has_backward for owners in self._models.values())
+        is_nested, before = self._during != "forward", self._owner
+        if self._owners is None or not (is_wanted or is_nested) or self._stamped.why_not:
             yield
             return
-        began, is_nested, before, handles = clock.nanoseconds(), self._during != "forward", self._owner, []
+        began, handles = clock.nanoseconds(), list[Any]()
         try:
-            handles = graph.with_collector_paused(self._hook_nodes, self._owners, outputs)
+            graph.with_collector_paused(self._hook_nodes, self._owners, outputs, handles)
+        except Exception as error:
+            self._fail(error)
+        try:
             running.timer = self
             self._switch(began, before if is_nested else self._owners.outside, "backward")
             yield
@@ -160,27 +173,26 @@ class ModuleTimer:
             self._switch(began, before if is_nested else None, "backward" if is_nested else "forward")
             if not is_nested:
                 running.timer = None
-                self._owners = None if len(self._stamped.switches) >= _ENOUGH else self._owners
+                self._has_enough = len(self._stamped.switches) >= _ENOUGH
 
-    def _hook_nodes(self, owners: Owners, outputs: Sequence[Any]) -> list[Any]:
-        """Hook each node that has another owner than the node which runs before it, and return the hooks' handles."""
+    def _hook_nodes(self, owners: Owners, outputs: Sequence[Any], handles: list[Any]) -> None:
+        """Hook each node that has another owner than the node which runs before it, and add the hooks' handles."""
         makers = self._makers[get_ident()]
         if _compiles_autograd():  # It would compile the pass anew, with our hooks in it.
             self._stamped.why_not = _COMPILED_AUTOGRAD
-            return []
+            return
         if len(nodes := graph.nodes_behind(outputs)) > graph.MAX_NODES:
             made = Counter(makers.of(node._sequence_nr()) or owners.outside for node in nodes)
             self._stamped.why_not = _TOO_MANY_NODES.format(made.most_common(1)[0][0].row.name)
-            return []
+            return
         # A weight's gradient is added up as soon as it is there, so that is part of the node before.
         numbered = {node._sequence_nr(): node for node in nodes if type(node).__name__ != "AccumulateGrad"}
-        handles, previous = [], None
+        previous = None
         for number in sorted(numbered, reverse=True):
             owner = owners.of_node(numbered[number], makers.of(number) or owners.outside)
             if owner is not previous:
                 handles.append(_hook_first(numbered[number], partial(self._node_runs, owner)))
                 previous = owner
-        return handles
 
     @never_compiled
     def _node_runs(self, owner: Owner, gradients: object) -> None:
@@ -189,6 +201,8 @@ class ModuleTimer:
             if running.timer is self and not self._entered:
                 if self._recorder.timing.autograd_thread is None:
                     self._recorder.autograd_runs_here()
+                if self._recorder.timing.autograd_thread != get_ident():  # Autograd has a thread for each device.
+                    self.give_up(_SEVERAL_THREADS)
                 if self._may_switch():
                     self._switch(began, owner, "backward")
         except Exception as error:
@@ -205,7 +219,8 @@ class ModuleTimer:
     def _may_switch(self) -> bool:
         """Return whether this thread is the one that has the device, and the step has room for another switch."""
         timing, stamped = self._recorder.timing, self._stamped
-        if get_ident() != (timing.autograd_thread or timing.thread) or stamped.why_not:
+        is_forked = current.recorder is not self._recorder
+        if is_forked or get_ident() != (timing.autograd_thread or timing.thread) or stamped.why_not:
             return False
         if len(stamped.switches) >= _MAX_SWITCHES:
             owners = Counter(switch.owner.row.name for switch in stamped.switches if switch.owner)
@@ -213,9 +228,8 @@ class ModuleTimer:
         return not stamped.why_not
 
     def _switch(self, began: int, owner: Owner | None, during: Pass) -> None:
-        self._owner, self._during, makers, device = owner, during, self._makers[get_ident()], self.trace.device
-        makers.owners.append(owner)
-        makers.starts.append(graph.next_node_number())
+        self._owner, self._during, device = owner, during, self.trace.device
+        self._makers[get_ident()].from_now(owner)
         was_excused = excused.nanoseconds
         mark = None if device.clock is None else device.mark()
         ended = clock.nanoseconds()
@@ -228,7 +242,11 @@ class ModuleTimer:
 
     def _fail(self, error: Exception) -> None:
         faults.report(_SITE, error)
-        self._stamped.why_not = "timing them has failed"
+        self.give_up("timing them has failed")
+
+    def give_up(self, reason: str) -> None:
+        """Leave this step without a table, since it would be wrong."""
+        self._stamped.why_not = reason
 
     def stop(self) -> None:
         """End the timing, since its step is over."""
