@@ -35,8 +35,28 @@ SAMPLE = "sample"  # One trajectory of a rollout, with its turns, tools and rewa
 UPDATE = "update"
 # No span has this phase: it stands for the part of a step that none covers.
 UNEXPLAINED = "unexplained"
-STARTUP = "startup"  # Nor this one, which stands for the time before a first step.
 TRACING = "tracing"  # Nor this, which stands for the time for which we have held a step up.
+ENDING = "ending"  # Nor this, which is where a process is once it has trained.
+STARTUP = "startup"  # The time before a first step.
+
+# The stages of a start-up, which are the targets of its spans. One more is WAIT.
+LAUNCHER = "launcher"
+BEFORE_TRACING = "before_tracing"
+IMPORTS = "imports"
+RENDEZVOUS = "rendezvous"
+DOWNLOAD = "download"
+LOAD_MODEL = "load_model"
+LOAD_CHECKPOINT = "load_checkpoint"
+PREPARE_DATA = "prepare_data"
+FIRST_COLLECTIVE = "first_collective"
+OTHER_STAGE = "other"
+WAITING_STAGES = (RENDEZVOUS, FIRST_COLLECTIVE, WAIT)
+JOINING = "init_process_group"
+
+# The targets of an ending. One more is WAIT.
+SAVE = "save"
+LEAVING = "destroy_process_group"
+EXIT = "exit"
 
 IDLE = "idle"  # The target of a wait for the next call.
 
@@ -191,6 +211,8 @@ CODE_LINE = "code.line.number"
 STACKS = "train.stacks"
 SAMPLE_INTERVAL = "train.stacks.interval"
 STARTUP_STACKS = "train.stacks.startup"
+OF_STARTUP = "train.startup"
+STARTUP_CALL = "train.startup.call"
 STACKS_OFF = "train.stacks.off"
 ANOMALY_CALL = "torch.autograd.set_detect_anomaly"  # Stands in a stack for the tracebacks that it collects.
 TENSOR_LOOP = "(tensor loop)"  # Stands for whichever small operation a Python loop was at.

@@ -8,7 +8,9 @@ from otel_train.analysis.model.balance import saved_by_balance
 from otel_train.analysis.model.job import STARTUP, USEFUL
 from otel_train.analysis.model.remote_calls import IDLE
 from otel_train.analysis.model.run import RecordedRun
+from otel_train.analysis.model.startup import of_ranks
 from otel_train.record.history import STEP
+from otel_train.record.samples import Code
 from otel_train.record.summary import RankStep
 
 
@@ -116,3 +118,23 @@ def training_entries(run: RecordedRun) -> list[TrainingEntry]:
             TrainingEntry(number, training.launch.id, int(first), int(last), training.step_count, pace, shown)
         )
     return entries
+
+
+@dataclass
+class StartupEntry:
+    """One stage of the start-up, on the rank that the others waited for. They add up to that rank's start-up."""
+
+    stage: str
+    seconds: float
+    rank: int
+    code: Code | None  # The function that holds most of it.
+
+
+def startup_entries(run: RecordedRun) -> list[StartupEntry]:
+    """Return the stages of the measured launch's last start, largest first."""
+    ranks = [rank for attempt in run.launch.attempts[-1:] for rank in of_ranks(run.launch.histories, attempt)]
+    return [
+        StartupEntry(one.stage, one.seconds, history.process.rank, one.cause.code if one.cause else None)
+        for history, stages in ranks[:1]
+        for one in stages
+    ]

@@ -29,11 +29,13 @@ from otel_train.analysis.overview import (
     JobTime,
     PipelineStage,
     RoleEntry,
+    StartupEntry,
     TrainingEntry,
     WhatIf,
     job_time,
     pipeline_stages,
     role_entries,
+    startup_entries,
     training_entries,
     what_if,
 )
@@ -175,6 +177,7 @@ class Figures:
     device: DeviceFigures
     modules: list[ModuleEntry]
     collectives: list[CollectiveEntry]
+    startup: list[StartupEntry]
 
 
 @dataclass
@@ -238,6 +241,7 @@ def build(run: RecordedRun) -> Report:
         device=device,
         modules=module_entries(main),
         collectives=collective_entries(main),
+        startup=startup_entries(run),
     )
 
 

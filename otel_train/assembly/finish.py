@@ -26,6 +26,7 @@ from otel_train.record.process import Process
 from otel_train.record.spans import Attributes, Event, SpanData
 from otel_train.record.summary import summarise
 from otel_train.tape import values
+from otel_train.tape.errors import Failure
 from otel_train.tape.span import StampedSpan
 from otel_train.tape.trace import MAX_SPANS, StampedTrace
 
@@ -57,6 +58,9 @@ class Origin:
         self.sensors = sensors
         self.pauses = pauses
         self.stalls = stalls
+        self.set_resource(resource)
+
+    def set_resource(self, resource: Attributes) -> None:
         # The environment can hold bytes that are not UTF-8, and no encoder takes those.
         clean = {values.text(key): values.text(v) if type(v) is str else v for key, v in resource.items()}
         self._resources: dict[str | None, Attributes] = {None: clean}
@@ -201,10 +205,7 @@ class PendingTrace:
         if span.events:
             data.events = [Event(values.text(n), at + epoch, _finish_all(held)) for n, at, held in span.events]
         if failure := span.failure:
-            data.error = attributes[names.ERROR_TYPE] = failure.type
-            keys = names.EXCEPTION_TYPE, names.EXCEPTION_MESSAGE, names.EXCEPTION_STACK
-            details = {key: values.text(text, 16384) for key, text in zip(keys, failure, strict=True) if text}
-            data.events = [*data.events, Event(names.EXCEPTION, end, details)]
+            mark_as_failed(data, failure)
         return data
 
     def _mark_stalls(
@@ -273,6 +274,13 @@ class PendingTrace:
         step = SpanData(rank.trace_id, rank.parent_id, 0, names.ROOT, rank.start, rank.end, attributes, rank.error)
         step.links = self._origin.links
         return step
+
+
+def mark_as_failed(span: SpanData, failure: Failure) -> None:
+    span.error = span.attributes[names.ERROR_TYPE] = failure.type
+    keys = names.EXCEPTION_TYPE, names.EXCEPTION_MESSAGE, names.EXCEPTION_STACK
+    details = {key: values.text(text, 16384) for key, text in zip(keys, failure, strict=True) if text}
+    span.events = [*span.events, Event(names.EXCEPTION, span.end, details)]
 
 
 def _without_quick_callbacks(spans: list[SpanData]) -> list[SpanData]:

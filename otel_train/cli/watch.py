@@ -31,7 +31,9 @@ def watch_run(path: Path | None, run_id: str | None) -> None:
     out = text.console(width=live.WIDTH)
     folder = _wait_for_run(path, run_id, out)
     with contextlib.suppress(KeyboardInterrupt):
-        (_draw if out.is_terminal else _log)(folder, out)
+        (follow := _draw if out.is_terminal else _log)(folder, out)
+        while not folder.exists() and folder != path:  # The ranks have met, and their run now has its final id.
+            follow(folder := _wait_for_run(path, run_id, out), out)
         text.print_report(report.build(runs.read(latest(files_of([folder])))), out)
 
 
@@ -62,7 +64,7 @@ def _updates(folder: Path) -> Iterator[tuple[list[RankState], live.Recent]]:
     tail, recent, analysis_due, last_seen = Tail(folder), live.Recent(), 0.0, clock.seconds()
     while True:
         began, analysing = clock.process_cpu_seconds(), 0.0
-        states = read_states(tail).states
+        states = read_states(tail).states if folder.is_dir() else []
         running = {s.process.attempt for s in states if s.alive or (s.alive is None and s.exit == RUNNING)}
         if running:
             last_seen = clock.seconds()

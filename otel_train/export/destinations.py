@@ -105,6 +105,12 @@ class Destinations:
         if self.local:
             self.local.remember(finished)
 
+    def deliver_startup(self, batch: Batch) -> None:
+        """Record this process's spans of the start-up, and send the chosen ones."""
+        if self._span_queue:
+            self._send(chunks(Batch(batch.resource, self.selection.of_startup(batch.spans))))
+        self._write(chunks(batch))
+
     def announce(self, span: SpanData) -> None:
         """Send the span now, and leave it for `write_announced`. Any thread may call this: it touches no disk."""
         batch = Batch(self._resource, [span])

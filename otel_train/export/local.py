@@ -217,6 +217,16 @@ class LocalRecord:
             else:
                 self.path(suffix).unlink(missing_ok=True)
 
+    def discard(self, *, with_folder: bool) -> None:
+        """Remove this process's files, and the folder too if that is wanted and no other process has any there."""
+        with contextlib.suppress(OSError):
+            for path in self.folder.glob(f"{self._stem}.*"):
+                path.unlink()
+            if with_folder and not any(self.folder.glob("rank-*")):
+                for path in (self.folder / layout.MANIFEST, *self.folder.glob(layout.CLAIMS)):
+                    path.unlink()
+                self.folder.rmdir()
+
     def close(self) -> None:
         if self._file is not None:
             file, self._file, self._lines = self._file, None, []

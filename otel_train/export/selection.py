@@ -74,6 +74,13 @@ class Selection:
         stand_in = replace(rank, attributes=rank.attributes | summary.as_attributes())
         return [stand_in, *(span for span in spans if not span.parent_id)]
 
+    def of_startup(self, spans: list[SpanData]) -> list[SpanData]:
+        """Return the start-up's spans that are to be sent. The first is the rank's own, which has its stages' totals."""
+        if spans[0].error is not None:
+            return spans
+        is_detailed = self._process.world_size <= _FEW_RANKS or self._process.rank == 0
+        return (spans if is_detailed else spans[:1]) if self.samples(spans[0].trace_id) else []
+
     def _sends_detail(self, step: RankStep, size: int, unusual: bool) -> bool:
         process = self._process
         if process.world_size <= _SMALL_JOB or process.rank == 0:

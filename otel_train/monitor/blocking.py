@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from otel_train.clock import clock
+from otel_train.monitor.stacks.frames import RawStack
 from otel_train.record.state import WaitsOn
 
 _READINGS = 3  # That must agree.
@@ -74,6 +75,12 @@ class WaitProbe:
         if last.runnable_seconds - first.runnable_seconds > _BUSY * (last.time - first.time):
             return WaitsOn.CPU
         return last.kind if all(reading.kind is last.kind for reading in self._readings) else None
+
+
+def lock_polled_in(stack: RawStack) -> WaitsOn | None:
+    """Return the kind of lock that this stack polls, if it is a known library's. The kernel sees only a sleep."""
+    file = stack[0][0].co_filename if stack else ""
+    return WaitsOn.LOCK_FILE if file.endswith("/file_baton.py") else WaitsOn.FILE_LOCK if "/filelock/" in file else None
 
 
 def blocked_on(task: Path) -> WaitsOn | None:

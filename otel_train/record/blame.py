@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 
 from otel_train import names
 from otel_train.phases import STEP_PHASES
 from otel_train.record.breakdown import Part
 from otel_train.record.out_of_step import OutOfStep, Reason, out_of_step
 from otel_train.record.process import Process
-from otel_train.record.state import RUNNING, Counts, RankState, WaitsOn
+from otel_train.record.state import FINISHED, RUNNING, Counts, RankState, WaitsOn
 from otel_train.text import printable
 
 # For each kind of wait: the words for it, and what to do about it.
@@ -19,6 +20,11 @@ _WAITS = {
     WaitsOn.CHILD: ("waiting for a child process", "Check why that does not end, as when nobody reads its output."),
     WaitsOn.LOCK: ("waiting for a lock or another thread", "Find that thread: `py-spy dump` shows each one's stack."),
     WaitsOn.FILE_LOCK: ("waiting for a file lock", "Find the process that holds it: `lslocks` lists them."),
+    WaitsOn.LOCK_FILE: (
+        "waiting for a lock file to go",
+        "A build that was killed leaves its lock file behind. If no build is running, delete the file: it is named "
+        "`lock`, in the extension's folder under TORCH_EXTENSIONS_DIR or ~/.cache/torch_extensions.",
+    ),
     WaitsOn.DISK: ("waiting for a disk", "Check the file system that it uses, above all if that is a network mount."),
     WaitsOn.SLEEP: ("asleep", "If it polls or retries there, check what it waits for, and limit the attempts."),
     WaitsOn.TERMINAL: ("waiting on the terminal", "Look for a prompt or a breakpoint, or output that is paused."),
@@ -33,6 +39,25 @@ _REMEDIES = {
     Reason.SKIPPED: f"To skip a batch, as for a loss that is not finite, {_SKIP_TOGETHER}",
     Reason.SHORT: f"If it skipped that, {_SKIP_TOGETHER} If not, have every rank call the collective at that point.",
 }
+# What a process does in each stage of its start-up, and in each of its endings.
+DOING = {
+    names.LAUNCHER: "starting the launcher",
+    names.BEFORE_TRACING: "starting Python and the script",
+    names.IMPORTS: "importing",
+    names.RENDEZVOUS: "joining the other ranks",
+    names.DOWNLOAD: "downloading",
+    names.LOAD_MODEL: "loading the model",
+    names.LOAD_CHECKPOINT: "loading a checkpoint",
+    names.PREPARE_DATA: "preparing data",
+    names.FIRST_COLLECTIVE: "making its first collective",
+    names.WAIT: "waiting for other ranks",
+    names.SAVE: "saving",
+}
+ABSENT_ADVICE = (
+    "Look in that rank's own log: it may not have started, or not have got past its imports. If it records on a disk of "
+    "its own, its record is there."
+)
+_MAX_NAMED = 4
 
 
 def is_waiting(state: RankState) -> bool:
@@ -76,7 +101,30 @@ def in_words(part: Part | None) -> str:
 
 
 def place(step: int | None, part: Part | None) -> str:
+    if part is not None and part.phase == names.STARTUP and step is None:
+        return "before the first step" + _while(part.target)
+    if part is not None and part.phase == names.ENDING and part.target in (*DOING, names.LEAVING, names.EXIT):
+        after = "with no step taken" if step is None else f"after its last step ({step})"
+        exactly = {names.LEAVING: f", in `{names.LEAVING}`", names.EXIT: ", at exit"}
+        return after + exactly.get(part.target, _while(part.target))
     return f"in {in_words(part)}" + ("" if step is None else f" at step {step}")
+
+
+def _while(stage: str | None) -> str:
+    return f", while {DOING[stage]}" if stage in DOING and stage not in names.WAITING_STAGES else ""
+
+
+def place_of(state: RankState, *, with_waits: bool = True) -> str:
+    """Return the words for a rank's phase and its step."""
+    part = open_part(state.open)
+    if not with_waits and part is not None and part.phase == names.WAIT:
+        part = None
+    words = place(state.step, part)
+    if not state.is_starting or part is None:
+        return words
+    if part.phase != names.STARTUP:
+        return words if part.phase == names.ENDING else f"before the first step, {words}"
+    return f"{words}, in {collective_of(state)}" if with_waits and is_waiting(state) else words
 
 
 def collective_of(state: RankState) -> str | None:
@@ -89,14 +137,13 @@ def collective_of(state: RankState) -> str | None:
 
 def whereabouts(state: RankState) -> str:
     """Return the words for where a rank is: its phase, its step, its collective and its line."""
-    part, collective = open_part(state.open), collective_of(state)
-    words = place(state.step, None if part and part.phase == names.WAIT else part)
+    words, collective = place_of(state, with_waits=False), collective_of(state)
     if collective is not None:
         words += f", waiting in {collective}"
-    return words + _at_line(state)
+    return words + at_line(state)
 
 
-def _at_line(state: RankState) -> str:
+def at_line(state: RankState) -> str:
     if state.code is None or not state.is_code_current:
         return ""
     call = f", calling `{state.call}`" if state.call and not is_waiting(state) else ""
@@ -109,6 +156,10 @@ def at_fault(states: Sequence[RankState]) -> RankState | None:
     The fetch that ends an epoch may begin a step, so a rank that has stayed between two epochs can tie with the others.
     A record without counts shows that such a rank left the others waiting, and not why.
     """
+    left = [state for state in states if state.exit != FINISHED]
+    if left and all(state.ending and not is_waiting(state) for state in left):
+        # Those that have finished hold nobody up, and destroying a process group may wait for the other ranks.
+        return furthest_behind([state for state in left if state.ending != names.LEAVING] or left)
     if (found := out_of_step(states)) is not None:
         return found.ranks[0]
     if (behind := furthest_behind(states)) is not None:
@@ -119,6 +170,45 @@ def at_fault(states: Sequence[RankState]) -> RankState | None:
         is_waiting(s) and (not s.counts or _is_in_a_later_epoch(s, ended[0])) for s in others
     )
     return ended[0] if is_left_behind else None
+
+
+def absent_ranks(states: Sequence[RankState]) -> tuple[list[int], int]:
+    """Return the first few ranks that have left no record and their count, if all the others wait to join them."""
+    joining = names.span_name(names.WAIT, names.JOINING)
+    if not states or not all(state.is_starting and joining in state.open for state in states):
+        return [], 0
+    size = max(state.process.world_size for state in states)
+    present = {state.rank for state in states if state.rank < size}
+    return list(islice((rank for rank in range(size) if rank not in present), _MAX_NAMED)), size - len(present)
+
+
+def never_appeared(states: Sequence[RankState]) -> str:
+    """Return the words for the ranks that the others wait to join, or nothing if all have appeared."""
+    first, count = absent_ranks(states)
+    if not count:
+        return ""
+    who = ranks_in_words(first) if count <= _MAX_NAMED else f"{count} ranks, from rank {first[0]} on,"
+    return f"{who} never appeared"
+
+
+def still_at_work(states: Sequence[RankState]) -> RankState | None:
+    """Return the rank that has moved last, of those that are before their first step or after their last."""
+    running = [state for state in states if state.exit == RUNNING and state.alive is not False]
+    outside = [s for s in running if (s.is_starting or s.ending or not s.threshold) and not is_waiting(s)]
+    return min(outside, key=lambda state: state.idle_seconds, default=None)
+
+
+def who_works(working: RankState, states: Sequence[RankState]) -> str:
+    """Return the sentence on what this rank is doing, and on who waits for it."""
+    part = open_part(working.open)
+    doing = DOING.get(part.target or "", "working") if part else "working"
+    when = "before the first step" if working.is_starting else "after its last step"
+    waiting = [state for state in states if is_waiting(state) and state.alive is not False]
+    words = f"Rank {working.rank} is {doing} {when}{f', in {working.code}' if working.code else ''}"
+    if not waiting:
+        return f"{words}."
+    who, verb = ranks_in_words(state.rank for state in waiting), "waits" if len(waiting) == 1 else "wait"
+    return f"{words}, and {who} {verb} for it in {collective_of(waiting[0])}."
 
 
 def counts_in_words(counts: Counts, fields: Iterable[str]) -> str:
@@ -139,10 +229,17 @@ class Hang:
     states: Sequence[RankState]
     over: bool = False  # The job has since been ended.
 
+    def __post_init__(self) -> None:
+        if never_appeared(self.states):
+            self.culprit = None
+
     @cached_property
     def out_of_step(self) -> OutOfStep | None:
         """Return what the ranks' counts show, unless the rank at fault has died."""
-        return out_of_step(self.states) if self.culprit is not None and self.culprit.alive is not False else None
+        culprit = self.culprit
+        if culprit is None or culprit.alive is False or culprit.is_starting or culprit.ending:
+            return None
+        return out_of_step(self.states)
 
     @property
     def is_lone_collective(self) -> bool:
@@ -167,6 +264,8 @@ class Hang:
     @property
     def remedy(self) -> str | None:
         """Return the advice that follows from the explanation, or None if the record explains nothing."""
+        if never_appeared(self.states):
+            return ABSENT_ADVICE
         if self.out_of_step is not None:
             return _REMEDIES[self.out_of_step.reason]
         if self.is_lone_collective:
@@ -186,6 +285,10 @@ class Hang:
         # The record of a job that has ended may stop short of its end.
         how_long = f"over {int(round(self.seconds, 1))} s" if self.over else f"{self.seconds:.0f} s"
         lasted = f" That lasted for {how_long}." if self.over else ""
+        if absent := never_appeared(self.states):
+            who = ranks_in_words(state.rank for state in self.states).capitalize()
+            waited = "waited" if self.over else "has waited" if len(self.states) == 1 else "have waited"
+            return f"{who} {waited} for {how_long} in `{names.JOINING}`, before the first step, and {absent}."
         if culprit is None:
             first = min(self.states, key=lambda state: (state.ordinal, state.collectives))
             has, is_ = ("had", "was") if self.over else ("has", "is")
@@ -194,19 +297,21 @@ class Hang:
                 f"{whereabouts(first)}."
             )
         others = [state.rank for state in self.states if state is not culprit]
+        if culprit.is_starting or culprit.ending:
+            others = [state.rank for state in self.states if state is not culprit and is_waiting(state)]
         if self.out_of_step is not None:
             return f"{_out_of_step_in_words(self.out_of_step)}{lasted}"
         if self.is_lone_collective:
             return (
-                f"Rank {culprit.rank} is in {collective_of(culprit)} at step {culprit.step}{_at_line(culprit)}, a "
+                f"Rank {culprit.rank} is in {collective_of(culprit)} at step {culprit.step}{at_line(culprit)}, a "
                 f"collective that {ranks_in_words(others)} never {'calls' if len(others) == 1 else 'call'}.{lasted}"
             )
-        where = place(culprit.step, open_part(culprit.open))
+        where = place_of(culprit)
         verb = "waits" if len(others) == 1 else "wait"
         victims = f", and {ranks_in_words(others)} {verb} for it" if others else ""
         if culprit.alive is False:
             return f"Rank {culprit.rank} ended {where}{victims}."
-        where += _at_line(culprit)
+        where += at_line(culprit)
         doing = f" Its thread {'was' if self.over else 'is'} {_WAITS[self.waits_on][0]}." if self.waits_on else ""
         if self.over:
             held = f", holding up {ranks_in_words(others)}" if others else ""
@@ -230,7 +335,7 @@ def _out_of_step_in_words(found: OutOfStep) -> str:
     if found.reason is Reason.SKIPPED:
         return f"{who.capitalize()} skipped {what} ({against}, with no fewer batches), and left {rest} waiting."
     return (
-        f"{who.capitalize()} got to {collective_of(first)}{_at_line(first)}, {what} short of {rest} ({against}, with "
+        f"{who.capitalize()} got to {collective_of(first)}{at_line(first)}, {what} short of {rest} ({against}, with "
         "no fewer batches)."
     )
 
@@ -273,7 +378,7 @@ def find_hang(states: Sequence[RankState]) -> Hang | None:
         return None
     culprit = at_fault(states)
     suspects = [culprit] if culprit else states
-    if any(s.alive is not False and s.idle_seconds < s.threshold for s in suspects):
+    if any(s.alive is not False and s.idle_seconds < (s.threshold or s.hang_limit) for s in suspects):
         return None
     if culprit and is_waiting(culprit) and len(states) == 1:
         culprit = None  # It waits for a rank that we cannot see.

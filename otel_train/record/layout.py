@@ -11,10 +11,12 @@ MANIFEST = "run.json"
 
 # Each process names its files "<stem><suffix>".
 PENDING = ".pending"
+STARTUP = ".startup"
 STATE = ".state"
 STACK = ".stack"
 HISTORY = ".history"
 PROFILE_REQUEST = ".profile-request"
+CLAIMS = ".stuck-*"  # The files that `claim` names for ranks that are alive.
 
 _SEGMENT = re.compile(r"(rank-\d+\..+)\.(\d+)\.jsonl(\.gz)?")
 _LOSSES = re.compile(r"rank-\d+\..+\.lost-(\d+)-(\d+)-(\d+)")

@@ -54,6 +54,11 @@ class Process:
         digest = hashlib.blake2b(key.encode(), digest_size=24).digest()
         return int.from_bytes(digest[:16], "big"), int.from_bytes(digest[16:], "big")
 
+    @property
+    def startup_ids(self) -> tuple[int, int]:
+        """Return the same two ids for the start-up's trace."""
+        return self.step_ids(-1, 0)
+
     def attributes(self) -> Attributes:
         attributes = {
             names.RUN_ID: self.run,

@@ -10,6 +10,7 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
+from otel_train import names
 from otel_train.clock import clock
 from otel_train.phases import phase_named
 from otel_train.record import layout
@@ -68,6 +69,7 @@ class WaitsOn(enum.Enum):
     SLEEP = "sleep"
     TERMINAL = "terminal"
     CPU = "cpu"  # It does not wait, but runs.
+    LOCK_FILE = "lock_file"  # It polls until a file is gone.
 
 
 WAITS_BY_NUMBER = dict(enumerate(WaitsOn, 1))
@@ -137,6 +139,18 @@ class RankState:
     def is_in(self, phase: str) -> bool:
         """Return True if a span of this phase is open."""
         return any(name.partition(" ")[0] == phase for name in self.open)
+
+    @property
+    def is_starting(self) -> bool:
+        """Return True if its first step is still to come."""
+        return not self.ordinal and names.STARTUP in self.open
+
+    @property
+    def ending(self) -> str | None:
+        """Return the innermost thing that it does once it has trained, such as its last save, if it is at one."""
+        targets = (names.SAVE, names.WAIT, names.LEAVING, names.EXIT)
+        known = {names.span_name(names.ENDING, target): target for target in targets}
+        return next((known[name] for name in reversed(self.open) if name in known), None)
 
     @property
     def is_serving(self) -> bool:
@@ -213,6 +227,14 @@ def parse(content: bytes, alive: bool | None) -> RankState:
     now = clock.nanoseconds() if is_local else clock.wall_nanoseconds() - about.epoch
     has_ending, has_counts = about.first_name > DISARMED * 8, about.first_name > WAIT_SEEN * 8
     died = _time_of_death(words) if has_ending else 0
+    opened = [content[at : content.index(0, at)].decode(errors="replace") for _, at in slots if at]
+    # A process whose run is finished is still watched until it has gone.
+    lingered = (now if alive else max(words[SEEN], died)) - words[PROGRESS]
+    is_stuck_at_exit = words[EXIT] == FINISHED and 0 < words[THRESHOLD] < lingered
+    if is_stuck_at_exit:
+        opened.append(names.span_name(names.ENDING, names.EXIT))
+    elif words[EXIT] == FINISHED and words[THRESHOLD]:
+        died = 0
     seen = max(words[SEEN], words[PROGRESS], about.started, died)
     watched = seen if words[THRESHOLD] else words[DISARMED] if has_ending else 0
     wait = WAITS_BY_NUMBER.get(words[WAITS_ON]) if has_counts else None
@@ -230,9 +252,9 @@ def parse(content: bytes, alive: bool | None) -> RankState:
         step=words[STEP] if words[ORDINAL] else None,
         ordinal=words[ORDINAL],
         collectives=words[COLLECTIVES],
-        open=[content[at : content.index(0, at)].decode(errors="replace") for _, at in slots if at],
+        open=opened,
         alive=alive,
-        exit=FAILED if has_failed_at_exit else words[EXIT],
+        exit=RUNNING if is_stuck_at_exit else FAILED if has_failed_at_exit else words[EXIT],
         status=status,
         idle_seconds=(now - words[PROGRESS]) / 1e9,
         progress_time=(words[PROGRESS] or about.started) + about.epoch,

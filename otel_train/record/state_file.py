@@ -65,6 +65,7 @@ class StateFile:
         self._offsets: dict[str, int] = {}
         self._used = state.FIRST_NAME
         self._position: Code | None = None
+        self._is_kept = False
         self.describe(Process(0), 0)
         self._unnamed = self._store("(unnamed)")
 
@@ -205,6 +206,11 @@ class StateFile:
             _libc.fseek(ctypes.c_void_p(stream), ctypes.c_long(STATUS * 8), os.SEEK_SET)
             _libc.on_exit(_libc.fputc, ctypes.c_void_p(stream))
 
+    def keep_until_exit(self) -> None:
+        """Hold the file and its lock for as long as the process lives, even once Python has freed all else."""
+        self._is_kept = True
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_files.get(self)))
+
     def restart(self) -> None:
         """Leave the file as it is, and reset the exit and the losses for the next file that is published."""
         self._let_go_of_file()
@@ -212,6 +218,8 @@ class StateFile:
 
     def release(self) -> None:
         """Let go of the file and its twin, at exit or in a forked child."""
+        if self._is_kept:
+            return
         self._let_go_of_file()
         self._bytes = memoryview(bytearray(self._bytes))
         self.words = self._bytes.cast("q")

@@ -1,6 +1,8 @@
 """Finds which run and rank this process is. Ranks agree on ids with no message, and never wait for one another."""
 
+import contextlib
 import hashlib
+import itertools
 import os
 import platform
 import secrets
@@ -10,11 +12,10 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from otel_train import names
-from otel_train.clock import clock, timestamp
+from otel_train.clock import timestamp
 from otel_train.faults import contained
+from otel_train.record import layout, state
 from otel_train.record.process import Process
 from otel_train.record.spans import Attributes
 from otel_train.version import __version__
@@ -88,14 +89,38 @@ def group_place() -> tuple[str, int, int] | None:
     return name, rank, world_size
 
 
-def birth() -> int:
-    """Return the wall clock's time when the user's command started: this process, or the torchrun that started it."""
-    process = psutil.Process()
-    if hasattr(sys, "ps1") or "ipykernel" in sys.modules:
-        return clock.wall_nanoseconds()  # It may have sat idle for days.
-    if os.environ.get("TORCHELASTIC_RESTART_COUNT") == "0":
-        process = process.parent() or process
-    return clock.wall_nanoseconds() - int(clock.age_of(process) * 1e9)
+def awaits_group(given: tuple[int, int] | None) -> bool:
+    """Return whether the launch's id will come from a process group that is not there yet.
+
+    `given` is the rank and the world size with which the process is joining one, if it is.
+    """
+    return not has_group() and ((given or position())[1] > 1 or "TORCHELASTIC_RUN_ID" in os.environ)
+
+
+def has_group() -> bool:
+    return _process_group() is not None
+
+
+def provisional(run_id: str | None, born: int, given: tuple[int, int] | None, root: Path | None) -> Process:
+    """Return who this process is until it has a process group, so that ranks which never get one share a record.
+
+    One shell may launch twice with nothing to tell the launches apart, so an id that an earlier one left is skipped.
+    """
+    rank, world_size = given or position()
+    for nth in itertools.count(-1, -1):
+        process = _process(rank, world_size, run_id, _from_launcher(run_id, nth), born)
+        if root is None or not _is_left_over(root / process.run, process):
+            break
+    return process
+
+
+def _is_left_over(folder: Path, process: Process) -> bool:
+    for path in folder.glob(f"*{layout.STATE}"):
+        with contextlib.suppress(OSError, ValueError):
+            found = state.read(path)
+            if found.process.attempt == process.attempt and not found.alive and found.seen_time < process.born:
+                return True
+    return False
 
 
 def resolve(run_id: str | None, born: int, guess: Process | None = None) -> Process:
@@ -112,6 +137,10 @@ def resolve(run_id: str | None, born: int, guess: Process | None = None) -> Proc
             _runs[rank, world_size, run_id] += 1
         nth = _runs[rank, world_size, run_id]
         launch = _agree(f"otel_train/{run_id}/{nth}", launch) or _from_launcher(run_id, nth)
+    return _process(rank, world_size, run_id, launch, born)
+
+
+def _process(rank: int, world_size: int, run_id: str | None, launch: str, born: int) -> Process:
     restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
     return Process(
         rank,

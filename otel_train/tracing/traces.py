@@ -24,7 +24,7 @@ class Traces:
 
     def outside_steps(self, root: Span) -> Trace:
         """Return a new trace for work that is no step."""
-        if self._session.process is None:  # This may be the trace that starts the run.
+        if not self._session.has_begun:  # This may be the trace that starts the run.
             pools.rest_between_tasks()
         return Trace(root, self._timing, self._session, random_ids())
 
@@ -48,6 +48,8 @@ class Traces:
             return
         if not session.is_settled:
             session.prepare_for(trace)
+        if trace.step is None:
+            session.worked_outside_steps(trace)
         session.tape.append(trace, trace.spans)
 
 

@@ -22,6 +22,7 @@ ACCOUNTS = {
     "redone": "steps redone",
     "between_launches": "between launches",
 }
+_LEAST_STAGE = 0.01  # Of a start-up.
 _STOPPED = {
     "crash": "crashed",
     "killed": "was killed",
@@ -198,6 +199,20 @@ def _function_table(report: Report) -> Table:
     return Table("Top functions, from sampled stacks", ["phase: function > call", "share", "a step", "in all"], rows)
 
 
+def _startup_table(report: Report) -> Table:
+    total = sum(entry.seconds for entry in report.startup)
+    shown = [entry for entry in report.startup if entry.seconds >= _LEAST_STAGE * total]
+    rows = []
+    for entry in shown:
+        stage, code = entry.stage.replace("_", " "), entry.code
+        place = code and f"{code.function} ({os.path.basename(code.file)}:{code.line})"
+        name = stage if place is None else place if entry.stage == names.OTHER_STAGE else f"{stage}, in {place}"
+        rows.append([name, percent(entry.seconds / total), duration(entry.seconds)])
+    rank = f", on rank {report.startup[0].rank}, which waited least" if report.ranks > 1 else ""
+    title = f"Before the first step: {duration(total)}{rank}"
+    return Table(title, ["stage", "share", "time"], rows, [entry.seconds / total for entry in shown])
+
+
 def other_tables(report: Report) -> Iterator[Table]:
     if report.pipeline_stages:
         rows = [
@@ -223,6 +238,8 @@ def other_tables(report: Report) -> Iterator[Table]:
                 for s in report.stages
             ],
         )
+    if report.startup:
+        yield _startup_table(report)
     if report.outside_steps:
         yield Table(
             "Outside any step",

@@ -12,7 +12,7 @@ from otel_train import names
 from otel_train.analysis.diagnosis.catalogue import findings
 from otel_train.analysis.diagnosis.finding import FAULTS, Finding, duration
 from otel_train.analysis.model.run import RecordedRun
-from otel_train.record.blame import is_waiting, open_part, ranks_in_words
+from otel_train.record.blame import is_waiting, open_part, place_of, ranks_in_words
 from otel_train.record.state import FAILED, RUNNING, RankState
 from otel_train.views.text import plain, summary_lines
 
@@ -35,7 +35,8 @@ class Recent:
         spent = Counter({part.name: seconds for part, seconds in run.stack_profile.spent.items()})
         shares = [(name, seconds / (spent.total() or 1)) for name, seconds in spent.most_common(_MAX_PHASES)]
         # Start-up's share of a job that has only begun says nothing.
-        found = [finding for finding in findings(run) if finding.kind != "startup" or finding.phase == names.RESUME]
+        is_starting = any(state.is_starting for state in run.states)
+        found = [one for one in findings(run) if one.kind != "startup" or one.phase == names.RESUME or is_starting]
         return cls([step.seconds for step in run.steady[-_SPARKS:]], shares, found)
 
 
@@ -44,6 +45,8 @@ def _doing(state: RankState) -> str:
         return (
             "killed" if state.was_killed else "failed" if state.exit == FAILED else "idle" if state.alive else "ended"
         )
+    if state.is_starting or state.ending:
+        return place_of(state).removeprefix("before the first step").lstrip(", ").removeprefix("while ") or "starting"
     part = open_part(state.open)
     words = "between spans" if part is None else part.name
     if part is not None and part.phase != names.WAIT and is_waiting(state):

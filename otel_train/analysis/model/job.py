@@ -151,6 +151,7 @@ def _end_of(attempt: StepHistory) -> float:
     ends = [
         attempt.began,
         attempt.hung_at,
+        attempt.startup.end / 1e9 if attempt.startup else 0.0,
         *(attempt[START] + attempt[SECONDS])[-1:],
         *(span.end for span in attempt.outside_spans[-1:]),
     ]

@@ -15,6 +15,7 @@ from otel_train.record import history
 from otel_train.record.breakdown import Part
 from otel_train.record.history import Columns
 from otel_train.record.process import Process
+from otel_train.record.spans import SpanData
 from otel_train.record.state import RankState
 from otel_train.record.summary import RankStep
 
@@ -41,7 +42,9 @@ class StepHistory:
     state: RankState | None = None
     outside_spans: list[OutsideSpan] = field(default_factory=list)
     blocks_without_detail: list[Columns] = field(default_factory=list)
-    startup_stacks: str = ""
+    startup_stacks: str = ""  # As its first step has them.
+    startup: SpanData | None = None  # Its own span in the start-up's trace.
+    startup_calls: dict[str, tuple[float, str]] = field(default_factory=dict)  # Each stage's longest, with its seconds.
     serves: bool = False  # Whether the steps are another process's.
     output: str | None = None  # The digest of its trainer's output folder.
     hung_at: float = 0.0  # When it last reported a hang, by the wall clock.
@@ -98,6 +101,14 @@ class StepHistory:
         signs = [self.process.born / 1e9] if self.process.born else []
         signs += [*self[history.START][:1], *(span.start for span in self.outside_spans[:1])]
         return float(min(signs, default=self.state.progress_time / 1e9 if self.state else self.hung_at))
+
+    def note_startup(self, span: SpanData) -> None:
+        """Take a span of the start-up's trace. Drafts come after the final spans, and do not replace them."""
+        if (stage := span.attributes.get(names.TARGET)) is None:
+            self.startup = self.startup or span
+        else:
+            call = span.seconds, str(span.attributes.get(names.STARTUP_CALL, ""))
+            self.startup_calls[str(stage)] = max(self.startup_calls.get(str(stage), call), call)
 
     def note_hang(self, time: float) -> None:
         self.hung_at = max(self.hung_at, time)

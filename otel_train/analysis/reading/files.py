@@ -12,11 +12,17 @@ from pathlib import Path
 from otel_train.analysis.model.run import Profile
 from otel_train.analysis.reading import parse
 from otel_train.analysis.reading.parse import ForeignFileError, RecordError
-from otel_train.record import layout
+from otel_train.record import layout, state
 from otel_train.record.spans import Batch
 
 _LONG, _LATEST = 100 * 2**20, 40 * 2**20  # Bytes of JSON.
 _PACKING = 12  # About how many of those a gzipped byte holds.
+_WHY_NO_RUN = (
+    "A job records in otel-train-runs under the folder in which it starts, or in OTEL_TRAIN_DIR, so it may be in "
+    "another folder or on another node. It may also have ended before it loaded a model or data, made an optimizer or "
+    "joined a process group. Or OTEL_TRAIN=1 may not have reached it, as in a container or a scheduler's clean "
+    "environment: `otel-train doctor` checks that where the job runs."
+)
 
 
 @dataclass
@@ -75,7 +81,7 @@ def find(paths: Sequence[Path], run_id: str | None = None) -> Files:
     files = Files()
     for path in paths:
         if not path.exists():
-            raise RecordError(f"There is no {path}. Was OTEL_TRAIN=1 set for the run, and is this its folder?")
+            raise RecordError(f"There is no {path.absolute()}, so no run was found. {_WHY_NO_RUN}")
         if not path.is_dir():
             files.spans.append(path)
             continue
@@ -86,7 +92,8 @@ def find(paths: Sequence[Path], run_id: str | None = None) -> Files:
         files.histories += folder.glob(f"rank-*{layout.HISTORY}")
         if strays := sum(1 for _ in folder.glob("._*")):
             files.notes.append(f"Passed over {strays} file(s) named ._*, which macOS adds to a copy.")
-    files.spans += [draft for folder in files.folders for draft in sorted(folder.glob(f"rank-*{layout.PENDING}"))]
+    for suffix in (layout.PENDING, layout.STARTUP):
+        files.spans += [draft for folder in files.folders for draft in sorted(folder.glob(f"rank-*{suffix}"))]
     first_kept: dict[str, int] = {}
     for stem, number in filter(None, map(layout.parse_segment, files.spans)):
         first_kept[stem] = min(number, first_kept.get(stem, number))
@@ -122,7 +129,10 @@ def _span_files(folder: Path) -> list[Path]:
 
 
 def _last_written(run: Path) -> float:
+    """Return when the run last got a span. One with no step counts from its start: a sweep's driver ends last."""
     own = [path for path in _span_files(run) if layout.parse_segment(path)]
+    with contextlib.suppress(OSError, ValueError, StopIteration):
+        own = own if state.read(next(run.glob(f"rank-0.*{layout.STATE}"))).ordinal else []
     return max(path.stat().st_mtime for path in (run / layout.MANIFEST, *own) if path.exists())
 
 
@@ -137,7 +147,7 @@ def _run_folder(path: Path, run_id: str | None) -> Path:
     if runs:
         return max(runs, key=_last_written)
     if not _span_files(path):
-        raise RecordError(f"No run is recorded in {path}. Was OTEL_TRAIN=1 set for the run?")
+        raise RecordError(f"No run is recorded in {path.absolute()}. {_WHY_NO_RUN}")
     return path
 
 

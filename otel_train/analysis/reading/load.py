@@ -149,6 +149,9 @@ class _Builder:
         phase = attributes[names.PHASE]
         if phase == names.ROOT and not span.parent_id:
             return
+        if names.OF_STARTUP in attributes and phase == names.STARTUP:
+            self._add_startup(process, span)
+            return
         if phase == names.HANG and names.OPEN_SPANS in attributes:
             self._add_hang(process, span)
             return
@@ -221,6 +224,12 @@ class _Builder:
         if process.role and is_in_step:
             visible = str(resource.get(names.VISIBLE_DEVICES, ""))
             launch.devices[process] = Devices(str(kind or "cpu"), frozenset(visible.split(",") if visible else ()))
+
+    def _add_startup(self, process: Process, span: SpanData) -> None:
+        if span.parent_id:
+            self.latest = max(self.latest, span.end)
+            self._launch_of(process, span.end)
+            self._history_of(process).note_startup(span)
 
     def _add_hang(self, process: Process, span: SpanData) -> None:
         opened = span.attributes[names.OPEN_SPANS]

@@ -66,3 +66,6 @@ class Tail(Files):
         for segments in self._processes.values():
             for batches, _ in segments.lines:
                 yield from batches
+        for path in self.folders[0].glob(f"rank-*{layout.STARTUP}"):
+            with contextlib.suppress(OSError, ValueError):
+                yield from decode(path.read_bytes())

@@ -43,7 +43,7 @@ def _is_rays_own(module: str) -> bool:
 def connect(recorder: Recorder, call: Call) -> Around:
     ray, config = sys.modules["ray"], call.kwargs.get("job_config")
     if call.kwargs.get("mode") == ray.SCRIPT_MODE and config is not None:
-        if recorder.session.process is None and identity.position()[1] == 1:
+        if not recorder.session.has_begun and identity.position()[1] == 1:
             recorder.session.update_identity(role=names.DRIVER)
         given = dict(config.runtime_env or {})
         ours = job.variables(recorder.session.start(), recorder.settings)

@@ -12,6 +12,7 @@ from otel_train.integrations.hooks import Around, Call, HookFunction, detail
 from otel_train.integrations.patching import Hook
 from otel_train.integrations.torch import streams, training
 from otel_train.integrations.torch.collectives import COLLECTIVES, Signature, size_of
+from otel_train.integrations.torch.groups import wait_outside_steps
 from otel_train.integrations.torch.inputs import tensors_in
 from otel_train.integrations.torch.state import thread
 from otel_train.passive import fields
@@ -36,6 +37,18 @@ def _blocked_span(recorder: Recorder) -> Span | None:
 
 def _collective(name: str, signature: Signature = _NO_SIGNATURE, *, counts: bool = True) -> HookFunction:
     def hook(recorder: Recorder, call: Call) -> Around:
+        if recorder.steps.trace is None and recorder.session.world_size > 1:
+            return outside_steps(recorder, call)
+        return as_a_span(recorder, call)
+
+    def outside_steps(recorder: Recorder, call: Call) -> Around:
+        with wait_outside_steps(recorder, name):
+            if _blocked_span(recorder) is None:
+                yield
+            else:
+                yield from as_a_span(recorder, call)
+
+    def as_a_span(recorder: Recorder, call: Call) -> Around:
         is_passed_on = thread.counter is not None and thread.counter.running == name  # It has been here already.
         if is_passed_on or (outer := _blocked_span(recorder)) is None:
             return
@@ -54,7 +67,7 @@ def _collective(name: str, signature: Signature = _NO_SIGNATURE, *, counts: bool
         elif counts:
             recorder.collective_called(CollectiveCall(name, size, bus_bytes, 0))
 
-    hook.__qualname__ = name
+    hook.__qualname__ = outside_steps.__qualname__ = as_a_span.__qualname__ = name
     return hook
 
 

@@ -15,6 +15,7 @@ from otel_train.devices import backends
 from otel_train.integrations import patching
 from otel_train.integrations.hooks import Around, Call, Shortcut, detail, once, phase
 from otel_train.integrations.patching import Hook
+from otel_train.integrations.stages import show_rank
 from otel_train.integrations.torch import training
 from otel_train.integrations.torch.distributed import gradient_waits
 from otel_train.integrations.torch.state import thread
@@ -217,6 +218,7 @@ def scaled_step(recorder: Recorder, call: Call) -> Around:
 
 
 def optimizer_created(recorder: Recorder, call: Call) -> Around:
+    show_rank(recorder)
     yield
     if recorder.steps.detecting:
         training.begin()

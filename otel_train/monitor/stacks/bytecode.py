@@ -1,9 +1,11 @@
 """Reads what a frame is doing from its instruction. A function written in C has no frame, so only this can name it."""
 
 import dis
+import enum
+import functools
 import sys
-from bisect import bisect_right
-from operator import itemgetter
+from bisect import bisect_left, bisect_right
+from operator import attrgetter, itemgetter
 from types import CodeType
 from typing import NamedTuple
 
@@ -21,6 +23,7 @@ _GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME")
 _OPERATORS = ("BINARY", "INPLACE", "UNARY", "COMPARE_OP", "STORE_SUBSCR", "STORE_SLICE", "FORMAT")
 # Nor at these, except in Python 3.10, which pauses a thread at any jump.
 _TESTS = ("TO_BOOL",) if sys.version_info < (3, 11) else ("TO_BOOL", "POP_JUMP", "JUMP_IF")
+_ENDS_A_BLOCK = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "RETURN_VALUE", "RETURN_CONST", "RAISE", "RERAISE")
 
 
 class Doing(NamedTuple):
@@ -38,6 +41,37 @@ def line_at(code: CodeType, offset: int) -> int:
     ranges = list(code.co_lines())
     reached = ranges[: bisect_right(ranges, offset, key=itemgetter(0))]
     return next((line for _, _, line in reversed(reached) if line), code.co_firstlineno)
+
+
+class Loop(enum.Enum):
+    """The two kinds of loop."""
+
+    FOR = enum.auto()
+    WHILE = enum.auto()
+
+
+@functools.lru_cache(maxsize=500)
+def loop_around(code: CodeType, offset: int) -> Loop | None:
+    """Return the kind of the innermost loop around the instruction at this offset, if there is one.
+
+    A loop is a jump back that can be reached from there. Python 3.12 also jumps back from each exception handler.
+    """
+    instructions = [one for one in dis.get_instructions(code) if one.opname != "EXTENDED_ARG"]
+    first = max(bisect_right(instructions, offset, key=attrgetter("offset")) - 1, 0)
+    ahead, starts, falls_through = set(), [], True
+    for index in range(first, len(instructions)):
+        if not (falls_through or index in ahead):
+            continue
+        instruction = instructions[index]
+        falls_through = not instruction.opname.startswith(_ENDS_A_BLOCK)
+        if instruction.opcode in dis.hasjrel or instruction.opcode in dis.hasjabs:
+            target = bisect_left(instructions, instruction.argval, key=attrgetter("offset"))
+            ahead.add(target)
+            if target <= first and instructions[target].opname != "SEND":  # That is an `await` or a `yield from`.
+                starts.append(target)
+    if not starts:
+        return None
+    return Loop.FOR if instructions[max(starts)].opname == "FOR_ITER" else Loop.WHILE
 
 
 class Instructions:

@@ -84,6 +84,11 @@ class Sites:
                 return self._places.line_of(Running(code, offset, source))
         return None
 
+    def users_lines(self, stack: RawStack) -> set[Frame]:
+        """Return each line of the user's that is on the stack."""
+        running = (Running(code, offset, source_of(code.co_filename)) for code, offset in stack)
+        return {self._places.line_of(frame) for frame in running if frame.source.is_users}
+
     def trimmed(self, stack: RawStack) -> tuple[RawStack, Code | None]:
         """Return the stack without a library's modules around its innermost one, and the program's innermost line.
 

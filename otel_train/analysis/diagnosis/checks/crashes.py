@@ -1,13 +1,22 @@
 """Explains a job in which a rank raised, exited with a failing status, or was killed."""
 
 import re
+from dataclasses import replace
 
 from otel_train import names
 from otel_train.analysis.diagnosis.checks import kills
-from otel_train.analysis.diagnosis.checks.standstills import LastStep, at_state
+from otel_train.analysis.diagnosis.checks.standstills import LastStep, at_state, with_line
 from otel_train.analysis.diagnosis.finding import Finding
 from otel_train.analysis.model.run import Launch
-from otel_train.record.blame import furthest_behind, is_waiting, open_part, place, ranks_in_words
+from otel_train.record.blame import (
+    ABSENT_ADVICE,
+    at_line,
+    furthest_behind,
+    is_waiting,
+    never_appeared,
+    place_of,
+    ranks_in_words,
+)
 from otel_train.record.process import Process
 from otel_train.record.state import FAILED, INTERRUPTED, RUNNING, RankState
 from otel_train.record.summary import Crash, RankStep
@@ -15,11 +24,13 @@ from otel_train.record.summary import Crash, RankStep
 _FAILED_COLLECTIVE = re.compile(r"Dist\w*Error|gloo/|NCCL (error|comm)")
 _OUT_OF_MEMORY = re.compile(r"OutOfMemory|MemoryError|out of memory|alloc_cpu")
 _LOST_WORKER = re.compile(r'^DataLoader worker \(pid|/dataloader\.py", line \d+, in _try_get_data$')
+_RUNS_A_MODEL = re.compile(r", in (forward|generate)$", re.MULTILINE)
 _EXIT = "SystemExit"
 _KILL_ADVICE = (
     "A signal ended it. Look in the scheduler's log for a time limit or a pre-emption, and in the job's own for a "
     "fault in native code."
 )
+_KILLED_LOADING = "Each rank loads a copy of the weights, so look in dmesg for the host's out-of-memory killer."
 _WORKER_ADVICE: dict[str | None, str] = {
     "Killed": ("The signal came from outside that worker. The scheduler's log or the host's says who sent it."),
     "Bus error": "Most likely shared memory is full. Make /dev/shm larger (Docker's --shm-size), or use fewer workers.",
@@ -37,7 +48,7 @@ class Ending:
         for state in states:
             if state.exit in (FAILED, INTERRUPTED):
                 self._crashes[state.process] = crash = crash_of(state, last_step(state.process))
-                state.open = crash.open
+                state.open = state.open if state.is_starting or state.ending else crash.open
 
     def raised(self) -> Finding | None:
         """Return the finding for a rank that had an error of its own, or None if none had."""
@@ -53,8 +64,13 @@ class Ending:
         rest = f", and {ranks_in_words(also)} raised too" if also else self._victims(state)
         message = " ".join((crash.message or "").split())
         stack = "\n".join(filter(None, (crash.stack, message))) or None
-        summary = f"Rank {state.rank} {what} {place(state.step, open_part(state.open))}{rest}."
-        return at_state("crash", summary, _advice(crash), state, stack, named=True)
+        if not state.is_starting and not state.ending:
+            summary = f"Rank {state.rank} {what} {place_of(state)}{rest}."
+            return at_state("crash", summary, _advice(crash), state, stack, named=True)
+        state = with_line(replace(state, stack=crash.stack, code=None), None)
+        summary = f"Rank {state.rank} {what} {place_of(state)}{at_line(state)}{rest}."
+        advice = _advice_before_a_step(crash) if state.is_starting else _advice(crash)
+        return replace(at_state("crash", summary, advice, state, stack, named=True), code=state.code)
 
     def stopped(self) -> Finding | None:
         """Return the finding for a rank that was killed, exited or lost a peer that we cannot see, or else None."""
@@ -63,6 +79,9 @@ class Ending:
         if not dead and not any(state.exit == FAILED for state in states):
             return None
         exited = [state for state in states if self._has_exited(state)]
+        if (absent := never_appeared(states)) and not any(state.alive for state in states):
+            summary = f"The job ended before the first step, as it waited in `{names.JOINING}`: {absent}."
+            return Finding("crash", summary, ABSENT_ADVICE, phase=names.STARTUP, target=names.RENDEZVOUS)
         if exited and not dead:
             return self._exited(furthest_behind(exited) or min(exited, key=lambda state: state.rank), exited)
         state = furthest_behind(dead if dead and any(state.alive for state in states) else states)
@@ -73,15 +92,18 @@ class Ending:
             return self._unexplained(exited)
         if state.exit != RUNNING:
             return self._exited(state, [state])
-        where = place(state.step, open_part(state.open))
+        where = place_of(state)
         if state.alive is None:
             what, advice = "fell silent", "Its own log, or its node's local record, says how it ended."
             where = where.replace("in code that no span covers", "after its last span")
         else:
             what = "was killed"
             advice = kills.memory_advice(self._launch, [state]) or _KILL_ADVICE
-        summary = f"Rank {state.rank} {what} {where}{self._victims(state)}."
-        return at_state("crash", summary, advice, state, None, named=True)
+        code = state.code if state.is_starting or state.ending else None
+        if f"{names.STARTUP} {names.LOAD_MODEL}" in state.open and advice is _KILL_ADVICE:
+            advice = f"{_KILLED_LOADING} {advice}"
+        summary = f"Rank {state.rank} {what} {where}{f', in {code}' if code else ''}{self._victims(state)}."
+        return replace(at_state("crash", summary, advice, state, None, named=True), code=code)
 
     def _lost_worker(self, state: RankState, crash: Crash) -> Finding:
         """Return the finding for a DataLoader worker's end. torch raises that anywhere, so no stack is given."""
@@ -97,7 +119,7 @@ class Ending:
         status = f" with status {state.status}" if state.status else ""
         also = [other.rank for other in exited if other is not state]
         rest = f", and {ranks_in_words(also)} exited too" if also else self._victims(state)
-        summary = f"Rank {state.rank} exited{status} {place(state.step, open_part(state.open))}{rest}."
+        summary = f"Rank {state.rank} exited{status} {place_of(state)}{rest}."
         advice = "Look for a sys.exit() or a signal's handler, or data that ran out on that rank alone."
         if len(self._states) == len(exited):
             advice = "Look for a sys.exit() or a signal's handler. The job's own log says why."
@@ -105,7 +127,8 @@ class Ending:
 
     def _unexplained(self, exited: list[RankState]) -> Finding:
         first = min(self._states, key=lambda state: (state.ordinal, state.collectives))
-        summary = f"The job was stopped at step {first.step}, and no recorded rank is alone in being behind."
+        when = place_of(first) if first.is_starting or first.ending else f"at step {first.step}"
+        summary = f"The job was stopped {when}, and no recorded rank is alone in being behind."
         advice = "Check the scheduler's log for a time limit, a pre-emption or a lost node."
         advice = kills.memory_advice(self._launch, (state for state in self._states if state.was_killed)) or advice
         if exited:
@@ -151,6 +174,17 @@ def worker_signal(crash: Crash) -> str | None:
 
 def is_out_of_memory(crash: Crash) -> bool:
     return bool(_OUT_OF_MEMORY.search(f"{crash.type} {crash.message}"))
+
+
+def _advice_before_a_step(crash: Crash) -> str:
+    if not is_out_of_memory(crash) or _RUNS_A_MODEL.search(crash.stack or ""):
+        return _advice(crash)
+    if crash.type == "MemoryError":
+        return "No batch was being run, so a smaller batch is no help. Load less at once, or map the file into memory."
+    return (
+        "No batch was being run, so a smaller batch is no help. If the weights alone are too large, load them in 16 "
+        "bits or quantized, or shard them over the devices. Check also that no other process holds the memory."
+    )
 
 
 def _advice(crash: Crash) -> str:

@@ -9,11 +9,19 @@ from otel_train import names
 from otel_train.analysis.diagnosis.checks.standstills import LastStep, at_state, before_the_end
 from otel_train.analysis.diagnosis.finding import Finding
 from otel_train.analysis.model.run import RecordedRun
-from otel_train.record.blame import Hang, at_fault, counts_in_words, find_hang, ranks_in_words, whereabouts
+from otel_train.record.blame import (
+    Hang,
+    absent_ranks,
+    at_fault,
+    counts_in_words,
+    find_hang,
+    ranks_in_words,
+    whereabouts,
+)
 from otel_train.record.out_of_step import Reason
 from otel_train.record.spans import SpanData
 from otel_train.record.stacks import Code
-from otel_train.record.state import FINISHED, Counts, RankState, WaitsOn
+from otel_train.record.state import FINISHED, RUNNING, Counts, RankState, WaitsOn
 from otel_train.record.summary import RankStep
 from otel_train.text import printable
 
@@ -85,11 +93,14 @@ def _got_past(hang: SpanData, state: RankState, last: RankStep | None) -> bool:
         return True
     if last is not None and last.crash is None and last.start + last.seconds * 1e9 > hang.end:
         return True
+    if names.STARTUP in hang.attributes[names.OPEN_SPANS] and not hang.number(names.STEP):
+        has_moved = state.exit == RUNNING or state.open != hang.attributes[names.OPEN_SPANS]
+        return state.ordinal > 0 or (has_moved and state.progress_time > hang.end)
     if state.path is None:
         return False  # The state was made up from spans, and knows no more than they do.
     was_unwound = last is not None and last.crash is not None and last.number == state.step
     killed_elsewhere = state.was_killed and not was_unwound and state.open != list(hang.attributes[names.OPEN_SPANS])
-    return state.step != hang.number(names.STEP) or killed_elsewhere
+    return (state.step or 0) != hang.number(names.STEP) or killed_elsewhere
 
 
 def describe(kind: str, hang: Hang, ending: str = "") -> Finding:
@@ -105,6 +116,9 @@ def describe(kind: str, hang: Hang, ending: str = "") -> Finding:
         lines.append(f"Rank {state.rank} left no stack, so {state.code} is only its last sampled position{when}.")
     summary, advice = "\n".join(map(printable, lines)), _advice(hang, state, is_silent=is_silent)
     finding = at_state(kind, summary, advice, state, state.stack, named=hang.culprit is not None)
+    if (absent := absent_ranks(hang.states))[1]:
+        rank = absent[0][0] if absent[1] == 1 else None
+        return replace(finding, stuck_seconds=hang.seconds, rank=rank, phase=names.STARTUP, stack=None)
     if (found := hang.out_of_step) is not None and found.reason is not Reason.SHORT:  # Its present line is innocent.
         return replace(finding, stuck_seconds=hang.seconds, phase=found.phase, target=None)
     return replace(

@@ -18,6 +18,7 @@ from otel_train.record.state import INTERRUPTED, RankState
 
 _TIMES_THE_LONGEST = 3  # That the same place has taken before.
 _TIMES_A_STEP = 2  # A host that runs ahead of its device may wait out a whole step at any line.
+_LONG_OUTSIDE_STEPS = 10.0  # Seconds with no sign of progress, where nothing says what is usual.
 _BY_A_HANDLER = (128 + signal.SIGINT, 128 + signal.SIGTERM)  # The exit statuses that stand for these signals.
 
 
@@ -31,15 +32,19 @@ def find(run: RecordedRun, launch: Launch, states: list[RankState], last_step: L
     if not any(state.was_killed or state.exit == INTERRUPTED or state.status in _BY_A_HANDLER for state in suspects):
         return None
     histories = {(history.process, history.process.pid): history for history in launch.histories}
-    usual = 0.0
+    usual = ""
     for state in suspects:
         history = histories.get((state.process, state.process.pid))
-        if history is None or not (rows := _usual_rows(history)).size or not _is_unusual(state, history, rows):
+        if state.is_starting or state.ending:
+            if state.idle_seconds < _LONG_OUTSIDE_STEPS:
+                return None
+        elif history is None or not (rows := _usual_rows(history)).size or not _is_unusual(state, history, rows):
             return None
-        usual = float(np.median(history[SECONDS][rows]))
+        else:
+            usual = f" A step usually takes {duration(float(np.median(history[SECONDS][rows])))}."
     from_keyboard = any(state.exit == INTERRUPTED for state in states)
     how = "interrupted from the keyboard" if from_keyboard else "ended by a signal"
-    ending = f"Then the job was {how}. A step usually takes {duration(usual)}."
+    ending = f"Then the job was {how}.{usual}"
     finding = hangs.describe("interrupted", Hang(culprit, then, over=True), ending)
     if not from_keyboard and (advice := kills.memory_advice(launch, suspects)):
         return replace(finding, advice=advice)

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import takewhile
 
 from otel_train.analysis.diagnosis.finding import Finding
 from otel_train.analysis.model.causes import Cause, leading_cause
@@ -21,6 +22,7 @@ NOTABLE = 3.0  # Seconds. A shorter standstill says nothing of why a job was end
 
 LastStep = Callable[[Process], RankStep | None]
 
+_UNDER_ANY_OPERATOR = ("__torch_dispatch__", "__torch_function__")
 _FRAME = re.compile(r'^  File "(.*)", line (\d{1,9}), in (.*)$', re.MULTILINE)
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3[\d.t]*/|/otel_train/|^<frozen ")
 
@@ -42,17 +44,30 @@ def before_the_end(run: RecordedRun, state: RankState, last: RankStep | None) ->
     is_watched = state.watched_until >= state.progress_time
     then = replace(state, idle_seconds=(state.watched_until - state.progress_time) / 1e9 if is_watched else 0.0)
     in_step = run.unwound_steps[key].standstill if key in run.unwound_steps else None
-    if last and last.crash and in_step and in_step.step == state.step and in_step.seconds >= then.idle_seconds:
+    if (
+        last
+        and last.crash
+        and not state.ending
+        and in_step
+        and in_step.step == state.step
+        and in_step.seconds >= then.idle_seconds
+    ):
         then = replace(state, open=in_step.open, idle_seconds=in_step.seconds, stack=_text(last.crash.stack))
         then.waits_on = state.waited_on_at(min(span.end for span in run.unwound_steps[key].failed))
-        return _with_line(then, _sampled(last, in_step.open))
+        return with_line(then, _sampled(last, in_step.open))
     if state.exit == RUNNING:
         return then
     then.stack = (state.stack or "").rpartition("\n")[0] or None  # Its last line is the error.
     outside = run.unwound_outside.get(key)
-    if outside and (standstill := outside.standstill) and outside.progress >= (last.start if last else 0):
+    if (
+        outside
+        and not state.is_starting
+        and not state.ending
+        and (standstill := outside.standstill)
+        and outside.progress >= (last.start if last else 0)
+    ):
         then.open, then.idle_seconds = standstill.open, standstill.seconds if is_watched else 0.0
-    return _with_line(then, None)
+    return with_line(then, None)
 
 
 def _text(value: object) -> str | None:
@@ -72,12 +87,13 @@ def _sampled(step: RankStep, opened: list[str]) -> Cause | None:
     return None
 
 
-def _with_line(state: RankState, sampled: Cause | None) -> RankState:
+def with_line(state: RankState, sampled: Cause | None) -> RankState:
     """Return the state with the user's line. Samples come first, since a traceback may end in a signal's handler."""
     if sampled is not None:
         in_worker = any(stack.kind == stacks.WORKER for stack in sampled.stacks)
         return replace(state, code=sampled.code, call=sampled.call, in_worker=in_worker, is_code_current=True)
     frames = [Code(name, file, int(line)) for file, line, name in _FRAME.findall(state.stack or "")]
+    frames = list(takewhile(lambda frame: frame.function not in _UNDER_ANY_OPERATOR, frames))
     own = [frame for frame in frames if not _LIBRARY.search(frame.file)]
     if not own:
         return state

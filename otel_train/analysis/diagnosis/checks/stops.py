@@ -12,6 +12,7 @@ from otel_train.analysis.diagnosis.finding import Finding, duration
 from otel_train.analysis.model.run import Launch, RecordedRun
 from otel_train.record.blame import at_fault, open_part
 from otel_train.record.process import Process
+from otel_train.record.spans import SpanData
 from otel_train.record.state import FAILED, FINISHED, INTERRUPTED, RUNNING, RankState
 from otel_train.record.summary import RankStep
 
@@ -123,9 +124,9 @@ def _with_standstill(crash: Finding, state: RankState) -> Finding:
     """Return the crash with how long the rank had been where it ended, if that was a while, however usual."""
     if state.idle_seconds < NOTABLE:
         return crash
-    code = state.code if state.is_code_current else None
+    code = state.code if state.is_code_current and crash.code is None else None
     summary = f"{crash.summary} It had been there for {duration(state.idle_seconds)}{f', in {code}' if code else ''}."
-    return replace(crash, summary=summary, code=code, stuck_seconds=state.idle_seconds)
+    return replace(crash, summary=summary, code=crash.code or code, stuck_seconds=state.idle_seconds)
 
 
 def _ending(unknown: LaunchEnding, attempt: _Attempt) -> LaunchEnding:
@@ -169,8 +170,13 @@ def _states_from_spans(run: RecordedRun, launch: Launch) -> list[RankState]:
                 ended = INTERRUPTED if rank.crash.type == "KeyboardInterrupt" else FAILED
                 state = RankState(rank.process, step.number, step.number, rank.collectives, exit=ended)
             states[_key_of(rank.process)] = state
+    for history in launch.histories:
+        if history.startup is not None and history.startup.error:
+            states.setdefault(_key_of(history.process), _failed_in(history.process, history.startup))
     for process, span in run.hangs:
-        if process.launch == launch.id:
+        if process.launch == launch.id and names.STARTUP in span.attributes[names.OPEN_SPANS]:
+            states.setdefault(_key_of(process), RankState(process, open=span.attributes[names.OPEN_SPANS]))
+        elif process.launch == launch.id:
             number = int(span.number(names.STEP) or 0)
             states.setdefault(_key_of(process), RankState(process, number, number))
     restarts: defaultdict[Process, int] = defaultdict(int)
@@ -178,6 +184,15 @@ def _states_from_spans(run: RecordedRun, launch: Launch) -> list[RankState]:
         state.process = replace(state.process, restart=restarts[state.process])
         restarts[state.process] += 1
     return list(states.values())
+
+
+def _failed_in(process: Process, startup: SpanData) -> RankState:
+    """Return the state of a process whose start-up has ended with an error, as its state file would have it."""
+    details = next((event.attributes for event in startup.events if event.name == names.EXCEPTION), {})
+    error = ": ".join(map(str, filter(None, (startup.error, details.get(names.EXCEPTION_MESSAGE)))))
+    ended = INTERRUPTED if startup.error == "KeyboardInterrupt" else FAILED
+    stack = f"{details.get(names.EXCEPTION_STACK, '')}\n{error}".lstrip("\n")
+    return RankState(process, open=[names.STARTUP], exit=ended, stack=stack)
 
 
 def _key_of(process: Process) -> tuple[Process, int]:

@@ -1,0 +1,71 @@
+"""Hooks for the stages before a first step and after the last, and for the deeds that show a process to be a rank."""
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+from otel_train import names
+from otel_train.integrations import patching
+from otel_train.integrations.hooks import Around, Call, HookFunction, wrap
+from otel_train.integrations.patching import Hook
+from otel_train.tracing.recorder import Recorder
+
+_ENGINES = ("vllm", "sglang")  # They load models and make process groups in order to serve.
+
+
+def is_for_an_engine() -> bool:
+    """Return whether the call that is being hooked comes from an inference engine."""
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(type(module) is str and module.partition(".")[0] in _ENGINES for module in modules)
+
+
+def show_rank(recorder: Recorder) -> None:
+    """Have the process recorded from its start, since it does what only a training does."""
+    if recorder.session.outside.is_starting_here() and not is_for_an_engine():
+        recorder.session.prove_rank()
+
+
+def stage(name: str, function: str, *, shows_rank: bool = False) -> HookFunction:
+    """Return a hook that makes a call of this function a stage of the start-up."""
+
+    def hook(recorder: Recorder, call: Call) -> Around:
+        if recorder.session.outside.is_starting_here():
+            if shows_rank:
+                show_rank(recorder)
+            with recorder.session.outside.stage(name, function), _progress_bars_heard():
+                yield
+
+    hook.__qualname__ = function
+    return hook
+
+
+def _bar_updated(recorder: Recorder, call: Call) -> Around:
+    recorder.made_progress()
+    yield
+
+
+@contextlib.contextmanager
+def _progress_bars_heard() -> Iterator[None]:
+    """Take each update of a progress bar for progress. The libraries update theirs even where they are hidden."""
+    bar: Any = getattr(sys.modules.get("tqdm.std"), "tqdm", None)
+    with patching.swapped(bar, "update", wrap(bar.update, _bar_updated)) if bar else contextlib.nullcontext():
+        yield
+
+
+def _hook(module: str, path: str, name: str, *, shows_rank: bool = False) -> Hook:
+    function = ("datasets." if module == "datasets" else "") + path.rpartition(".")[2]
+    return Hook(module, path, stage(name, function, shows_rank=shows_rank), optional=True)
+
+
+HOOKS = [
+    _hook("huggingface_hub.file_download", "hf_hub_download", names.DOWNLOAD),
+    _hook("huggingface_hub._snapshot_download", "snapshot_download", names.DOWNLOAD),
+    _hook("transformers.modeling_utils", "PreTrainedModel.from_pretrained", names.LOAD_MODEL, shows_rank=True),
+    _hook("peft.peft_model", "PeftModel.from_pretrained", names.LOAD_MODEL, shows_rank=True),
+    *(
+        _hook("datasets", path, names.PREPARE_DATA, shows_rank=True)
+        for path in ("load_dataset", "load_from_disk", "Dataset.map", "Dataset.filter", "Dataset.save_to_disk")
+    ),
+]
