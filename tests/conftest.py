@@ -27,6 +27,13 @@ class Tracing:
         return spans.read(self.folder)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def started_long_ago():
+    """Only a process's first run has a start-up. No test is to get that of pytest's worker by being the first."""
+    otel_train.instrument(dir="off")
+    otel_train.uninstrument()
+
+
 @pytest.fixture(autouse=True, scope="module")
 def small_heap():
     """Keep the imports' million objects out of the heap that each `instrument()` searches for optimizers."""

@@ -75,7 +75,7 @@ class Selection:
         return [stand_in, *(span for span in spans if not span.parent_id)]
 
     def of_startup(self, spans: list[SpanData]) -> list[SpanData]:
-        """Return the start-up's spans that are to be sent. The first is the rank's own, which has its stages' totals."""
+        """Return the start-up's spans that are to be sent. The first is the rank's own, with its stages' totals."""
         if spans[0].error is not None:
             return spans
         is_detailed = self._process.world_size <= _FEW_RANKS or self._process.rank == 0

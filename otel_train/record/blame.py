@@ -54,8 +54,8 @@ DOING = {
     names.SAVE: "saving",
 }
 ABSENT_ADVICE = (
-    "Look in that rank's own log: it may not have started, or not have got past its imports. If it records on a disk of "
-    "its own, its record is there."
+    "Look in that rank's own log: it may not have started, or not have got past its imports. If it records on a disk "
+    "of its own, its record is there."
 )
 _MAX_NAMED = 4
 

@@ -53,8 +53,8 @@ def _first(variables: tuple[str, ...]) -> str | None:
 
 def _process_group() -> Any:
     distributed = sys.modules.get("torch.distributed")
-    if distributed is None or not distributed.is_available() or not distributed.is_initialized():
-        return None
+    if distributed is None or not hasattr(distributed, "group") or not distributed.is_initialized():
+        return None  # It may be half imported, or this build of torch has no process groups.
     return distributed.group.WORLD
 
 

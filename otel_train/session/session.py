@@ -5,7 +5,6 @@ import multiprocessing
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +23,7 @@ from otel_train.record.spans import Attributes
 from otel_train.record.state_file import StateFile
 from otel_train.record.summary import RankStep
 from otel_train.session import identity, kin
+from otel_train.session.naming import Naming
 from otel_train.session.outside import OutsideSteps
 from otel_train.session.startup import Startup
 from otel_train.settings import Settings
@@ -71,10 +71,8 @@ class Session:
         self._pauses = Pauses()
         self._stalls = stalls.Stalls()
         self._kind = ProcessKind.RANK
-        self._worker_identity: Callable[[], Process] | None = None
-        self._learnt: dict[str, Any] = {"role": settings.role} if settings.role else {}  # Fields of `process`.
+        self._naming = Naming(settings, self._root)
         self._is_forked = is_forked
-        self._is_guess = False  # Whether `process` was settled on without the other ranks.
         self._holds_main_work = False
         self._stepping_thread = 0
         self._rest_patience = 2.0
@@ -82,8 +80,6 @@ class Session:
         self._abandoned = False
         self._origin: Origin | None = None
         self._is_early = False  # Whether it is recorded only for its start-up, whose files go if `process` changes.
-        self._is_provisional = False  # Whether `process` has an id that is good only until there is a process group.
-        self._joins_as: tuple[int, int] | None = None
         self._created = clock.nanoseconds()
         startup = None
         if is_first or is_forked:
@@ -111,17 +107,9 @@ class Session:
         if not self.is_settled:
             with self._lock:
                 if not self.is_settled:
-                    self._take_identity(replace(self._identify(), **self._learnt))
+                    self._take_identity(self._naming.for_training(self.process, self._born))
         assert self.process is not None
         return self.process
-
-    def _identify(self) -> Process:
-        if self._worker_identity is not None:
-            return self._worker_identity()
-        if self.process is not None and not self._is_guess:
-            return self.process
-        born, guess = self.process.born if self.process else self._born, None if self._is_provisional else self.process
-        return identity.resolve(self._settings.run_id, born, guess)
 
     def prove_rank(self, *, joins: bool = False, position: tuple[int, int] | None = None) -> None:
         """Record the process from its start, since it does what a rank does.
@@ -133,7 +121,7 @@ class Session:
             return
         if not joins and (startup.is_proven or startup.is_fork or kin.may_be_a_helper()):
             return
-        startup.is_proven, self._joins_as = True, position
+        startup.is_proven, self._naming.joins_as = True, position
         startup.follow()
         if identity.awaits_group(position):
             threads.start("hold", self._start_early_in_time)
@@ -150,16 +138,8 @@ class Session:
                 return
             if self.tape.length:  # That must not go with the files of a provisional id.
                 self._start_even_without_group()
-                return
-            is_agreed = self.process is not None and not self._is_guess
-            is_provisional = identity.awaits_group(self._joins_as) and not is_agreed
-            is_guess = not (is_agreed or identity.has_group())
-            if is_provisional:
-                process = identity.provisional(self._settings.run_id, self._born, self._joins_as, self._root)
             else:
-                process = self._identify()
-            self._take_identity(replace(process, **self._learnt), is_early=True)
-            self._is_guess, self._is_provisional = is_guess, is_provisional
+                self._take_identity(self._naming.for_startup(self.process, self._born), is_early=True)
 
     def withdraw(self) -> None:
         """Remove the record of a start-up, since the process has turned out not to train."""
@@ -167,14 +147,14 @@ class Session:
             if not self.has_begun and self.outside.startup is not None:
                 self.outside.stop_watching()
                 self._drop_record(with_folder=True)
-                self.process, self.world_size, self._is_early, self._is_provisional = None, 1, False, False
+                self.process, self.world_size, self._is_early = None, 1, False
 
     def become_worker(self, identify: Callable[[], Process]) -> None:
         """Make this process a worker, which may be ended whenever it is idle.
 
         `identify` is asked who the process is before its next step or remote call.
         """
-        self._worker_identity, self._kind, self.is_settled = identify, ProcessKind.WORKER, False
+        self._naming.of_worker, self._kind, self.is_settled = identify, ProcessKind.WORKER, False
         self.outside.stop_watching()
 
     def become_helper(self, process: Process, link: tuple[int, int] | None) -> None:
@@ -186,11 +166,8 @@ class Session:
             self._take_identity(process, [link] if link else [])
 
     def update_identity(self, *, role: str | None = None, stage: int | None = None) -> None:
-        """Set this process's role or pipeline stage from the next step on. OTEL_TRAIN_ROLE overrides `role`."""
-        given = {"role": None if self._settings.role else role, "stage": stage}
-        fields = {name: value for name, value in given.items() if value is not None}
-        if any(self._learnt.get(name) != value for name, value in fields.items()):
-            self._learnt |= fields
+        """Set this process's role or pipeline stage from the next step on."""
+        if self._naming.learn(role, stage):
             self.is_settled = False
 
     def _take_identity(self, process: Process, links: Sequence[tuple[int, int]] = (), is_early: bool = False) -> None:
@@ -209,7 +186,7 @@ class Session:
             with contained("Starting the export"):
                 self._announce(process)
         self.process, self.world_size, self.is_settled = process, process.world_size, not is_early
-        self._is_early, self._is_guess, self._is_provisional = is_early, False, False
+        self._is_early = is_early
 
     def _announce(self, process: Process) -> None:
         """Say where the run goes. If the start-up was recorded, more libraries may have been loaded since then."""
@@ -237,7 +214,7 @@ class Session:
         if self._abandoned:
             return
         if self.has_begun:
-            if self._is_guess and identity.is_settled():
+            if self._naming.is_guess and identity.is_settled():
                 self.start()
         elif self._is_early or self._is_main_work(trace):
             if self._is_early or identity.is_settled() or self.tape.length + 1 >= MAX_HELD:
@@ -265,7 +242,7 @@ class Session:
             if not self.has_begun and not self._abandoned:
                 is_guess = not identity.is_settled()
                 self.start()
-                self._is_guess, self.is_settled = is_guess, not is_guess
+                self._naming.is_guess, self.is_settled = is_guess, not is_guess
 
     # Its threads.
 
@@ -434,7 +411,7 @@ class Session:
             if self._holds_main_work:
                 self._start_even_without_group()
             elif not is_exit:
-                self.withdraw()  # Tracing has been switched off, or its settings changed, before there was any training.
+                self.withdraw()  # Tracing has been switched off, or set up anew, before there was any training.
             elif startup is not None and (startup.is_proven or startup.is_shown_by(failure)):
                 self._start_early()
             watchdog = self._watchdog

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import psutil
 
-from otel_train import threads
+from otel_train import names, threads
 from otel_train.clock import FOREVER, clock
 from otel_train.monitor.signs import Signs
 from otel_train.monitor.stacks import frames
@@ -22,14 +22,15 @@ from otel_train.tape.errors import Failure
 from otel_train.tape.startup import StampedStartup
 
 _INTERVAL = 0.5
-_LAUNCHED_PATIENCE = 5.0  # Seconds of standstill, for a process that torchrun has started.
+_RANKS_PATIENCE = 10.0  # Seconds, beyond its imports, for which one of a job's ranks goes unrecorded.
+_USUAL_IMPORTS = 30.0
 
 
 class Startup:
     """Holds the stages and the samples of a start-up, which stay in memory until the process is recorded."""
 
     def __init__(self, settings: Settings, state_file: StateFile, record: Callable[[], None], *, is_fork: bool) -> None:
-        """`record` is called, on a thread of its own, if the process gets stuck before anything has proved it a rank."""
+        """`record` is called, on a thread of its own, if time alone shows the process to be a rank."""
         self.is_fork = is_fork
         self.is_proven = False
         self.span_id = int.from_bytes(os.urandom(7), "big") << 8  # Those of its stages follow it.
@@ -37,7 +38,7 @@ class Startup:
         self._state_file, self._record = state_file, record
         self._threshold = settings.hang_seconds or DEFAULT_SECONDS
         self._sampler = StartupSampler(settings.stacks_hz) if settings.stacks_hz and self.signs else None
-        self._stacks = ""
+        self._stacks, self._next_try = "", 0
         self._monitor: Monitor | None = None
         began = now = process_began = clock.nanoseconds()
         launcher = None if is_fork else kin.launcher()
@@ -60,28 +61,31 @@ class Startup:
             self._monitor.start()
 
     def _look(self) -> float:
-        """Have the process recorded if it stands still in the user's code. From then on the watchdog looks."""
+        """Have the process recorded once time shows it to be a rank. From then on, the watchdog looks at it."""
         if self.is_proven or self.signs is None:
             return FOREVER
-        has_moved, now = self.signs.has_moved(self._threshold), clock.nanoseconds()
+        has_moved, now, words = self.signs.has_moved(self._threshold), clock.nanoseconds(), self._state_file.words
         is_in_users_code = any(source_of(code.co_filename).is_users for code, _ in self.signs.stack)
+        if has_moved or not is_in_users_code:
+            words[PROGRESS] = now
         if kin.is_interactive():
             if not is_in_users_code:
                 self._begin_anew(now)
-        elif has_moved or not is_in_users_code:
-            self._state_file.words[PROGRESS] = now
-        elif now - self._state_file.words[PROGRESS] > self._patience() * 1e9:
+        elif is_in_users_code and now >= self._next_try and self._is_overdue(now, (now - words[PROGRESS]) / 1e9):
             if not kin.may_be_a_helper() and (self._is_launched or not kin.has_children()):
                 threads.start("record", self._record)
                 return FOREVER
-            self._state_file.words[PROGRESS] = now
+            self._next_try = now + int(min(self._threshold, FOREVER) * 1e9)
         return _INTERVAL
 
-    def _patience(self) -> float:
-        """Return the seconds of standstill that prove a rank. One of several must show before the others look for it."""
-        if self._is_launched:
-            return min(self._threshold / 2, _LAUNCHED_PATIENCE)
-        return self._threshold / 2 if identity.position()[1] > 1 else self._threshold
+    def _is_overdue(self, now: int, standstill: float) -> bool:
+        """Return whether it is stuck, or is one of a job's ranks and must show before the others take it for absent."""
+        if not self._is_launched and identity.position()[1] == 1:
+            return standstill > self._threshold
+        spent = self.stamped.seconds(now)
+        usual = spent.get(names.LAUNCHER, 0.0) + spent.get(names.BEFORE_TRACING, 0.0)
+        own = sum(spent.values()) - usual - min(spent.get(names.IMPORTS, 0.0), _USUAL_IMPORTS)
+        return max(own, standstill) > min(self._threshold / 2, _RANKS_PATIENCE)
 
     def is_shown_by(self, failure: Failure | None) -> bool:
         """Return whether this error, which ends the process, makes it a rank that the others will miss."""

@@ -205,7 +205,7 @@ def _startup_table(report: Report) -> Table:
     rows = []
     for entry in shown:
         stage, code = entry.stage.replace("_", " "), entry.code
-        place = code and f"{code.function} ({os.path.basename(code.file)}:{code.line})"
+        place = f"{code.function} ({os.path.basename(code.file)}:{code.line})" if code else None
         name = stage if place is None else place if entry.stage == names.OTHER_STAGE else f"{stage}, in {place}"
         rows.append([name, percent(entry.seconds / total), duration(entry.seconds)])
     rank = f", on rank {report.startup[0].rank}, which waited least" if report.ranks > 1 else ""

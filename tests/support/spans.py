@@ -50,6 +50,10 @@ class Span:
 
 
 class Spans(list):
+    """The spans of the steps and of the work beside them. Those of the start-up's trace are in `startup`."""
+
+    startup = ()
+
     def named(self, name):
         return [span for span in self if span.name == name]
 
@@ -87,7 +91,9 @@ def parse(requests):
         span.parent = by_id.get(span.parent_id)
         if span.parent:
             span.parent.children.append(span)
-    return spans
+    others = Spans(span for span in spans if "train.startup" not in span)
+    others.startup = Spans(span for span in spans if "train.startup" in span)
+    return others
 
 
 def lines(folder):

@@ -34,6 +34,8 @@ def stages_of(history: StepHistory) -> list[StageTime]:
     for stage, seconds in _totals(history, sum(sampled[names.IMPORTS].values())).items():
         if stage == names.OTHER_STAGE:
             found += _by_function(seconds, sampled[stage])
+        elif stage == names.IMPORTS:  # The line that imports is not what makes it slow.
+            found.append(StageTime(stage, seconds))
         else:
             call = history.startup_calls.get(stage, (0.0, ""))[1]
             found.append(StageTime(stage, seconds, leading_cause(sampled[stage], at_least=seconds / 2), call))

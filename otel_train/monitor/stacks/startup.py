@@ -51,7 +51,7 @@ class StartupSampler:
         if _is_importing(raw):  # A library may be half made, so nothing is asked about it.
             startup.add_imports(self._last, now)
             place = self._sites.innermost_of_program(raw)
-            seen = _Seen(names.IMPORTS, (place,), names.IMPORT_CALL) if place and place.origin is Origin.USER else None
+            seen = _Seen(names.IMPORTS, (place,), names.IMPORT_CALL) if place else None
         else:
             seen = self._seen_in(startup.stage_name, raw)
         if seen is not None and (seen in self._totals or len(self._totals) < _MAX_STACKS):
