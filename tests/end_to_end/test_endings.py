@@ -107,7 +107,8 @@ def test_a_disk_that_is_full_from_the_start(tmp_path, limit):
     python(f"{code}train(1); otel_train.flush(); train(99)", tmp_path, warnings=1, PYTHONDONTWRITEBYTECODE=1)
     lost = count_in(report(tmp_path / "otel-train-runs")["notes"], "could not be written")
     assert lost > 250
-    assert lost + len(spans.read(tmp_path)) == 300
+    recorded = spans.read(tmp_path)
+    assert lost + len(recorded) + len(recorded.startup) == 300 + 2  # The start-up has a root, and a span of the rank.
 
 
 def test_what_a_kill_leaves_unwritten_or_unsent_is_counted(tmp_path, endpoint):

@@ -64,8 +64,9 @@ def test_a_bad_collector(train, tmp_path, collector, monkeypatch):
         event = "nothing" if collector == 400 else "collector stalls"
         result = train(event, "Cannot deliver", **{f"OTEL_EXPORTER_OTLP_{key}": v for key, v in variables.items()})
         assert result.exit_seconds < 2.6
-        assert "24 spans were not delivered" in result.stderr
-        assert "24 spans did not reach" in cli("report", tmp_path / "otel-train-runs")
+        made = 24 + len(spans.read(tmp_path / "otel-train-runs").startup)
+        assert f"{made} spans were not delivered" in result.stderr
+        assert f"{made} spans did not reach" in cli("report", tmp_path / "otel-train-runs")
 
         server.status, server.delay = 200, 0
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", server.url)

@@ -17,6 +17,7 @@ _LONG_FUNCTION = 2.0  # Seconds, in a function of the user's.
 _LONG_STAGE = 3.0
 _LONG_START = 60.0  # Seconds, in all. Every job starts Python and imports its libraries.
 _ORDINARY = (names.LAUNCHER, names.BEFORE_TRACING, names.IMPORTS)
+_USUAL_CALLS = set(LIBRARIES) - {"datasets"}  # Preparing data is the job's own choice.
 _FRESH = 5.0  # Seconds since a sign of progress, up to which a rank is said to be at work.
 
 _ON_IMPORTS = "Imports are slow from a network disk, or without compiled bytecode. Use a local environment."
@@ -103,8 +104,10 @@ def _stands_out(one: StageTime, wall_seconds: float, *, is_long: bool) -> bool:
     if is_long or one.stage in _ORDINARY:
         return is_long and one.seconds >= 0.1 * wall_seconds
     cause = one.cause
-    # Preparing data is the job's own choice, where building a model is not.
-    is_own = cause is not None and cause.is_users and cause.call.partition(".")[0] not in set(LIBRARIES) - {"datasets"}
+    is_own = cause is not None and cause.is_users and cause.call.partition(".")[0] not in _USUAL_CALLS
+    is_usual = cause is not None and not is_own and (cause.is_users or cause.package in ("ray", "torch"))
+    if is_usual and one.stage == names.OTHER_STAGE:
+        return False  # Every job builds its model, and starts what it runs on.
     least, share = (_LONG_FUNCTION, 0.1) if is_own else (_LONG_STAGE, _MIN_SHARE)
     return one.seconds >= max(least, share * wall_seconds)
 

@@ -81,7 +81,7 @@ def find(paths: Sequence[Path], run_id: str | None = None) -> Files:
     files = Files()
     for path in paths:
         if not path.exists():
-            raise RecordError(f"There is no {path.absolute()}, so no run was found. {_WHY_NO_RUN}")
+            raise RecordError(f"There is no {path}{_where(path)}, so no run was found. {_WHY_NO_RUN}")
         if not path.is_dir():
             files.spans.append(path)
             continue
@@ -102,6 +102,10 @@ def find(paths: Sequence[Path], run_id: str | None = None) -> Files:
             "The oldest steps' spans are gone: the record was at its size cap (OTEL_TRAIN_RECORD_MB), or was deleted."
         )
     return files
+
+
+def _where(path: Path) -> str:
+    return "" if path.is_absolute() else f" under {Path.cwd()}"
 
 
 def latest(files: Files) -> Files:
@@ -147,7 +151,7 @@ def _run_folder(path: Path, run_id: str | None) -> Path:
     if runs:
         return max(runs, key=_last_written)
     if not _span_files(path):
-        raise RecordError(f"No run is recorded in {path.absolute()}. {_WHY_NO_RUN}")
+        raise RecordError(f"No run is recorded in {path}{_where(path)}. {_WHY_NO_RUN}")
     return path
 
 
