@@ -45,8 +45,8 @@ def is_patched(owner: Any, name: str) -> bool:
 def patch(owner: Any, name: str, hook: HookFunction) -> None:
     if is_patched(owner, name):
         return
-    if type(own := _own(owner, name)) is classmethod:
-        replace(owner, name, classmethod(wrap(own.__func__, hook)))
+    if type(own := _own(owner, name)) in (classmethod, staticmethod):
+        replace(owner, name, type(own)(wrap(own.__func__, hook)))
     else:
         replace(owner, name, wrap(getattr(owner, name), hook))
 

@@ -54,18 +54,25 @@ def _progress_bars_heard() -> Iterator[None]:
         yield
 
 
-def _hook(module: str, path: str, name: str, *, shows_rank: bool = False) -> Hook:
-    function = ("datasets." if module == "datasets" else "") + path.rpartition(".")[2]
+def _hook(module: str, path: str, name: str, function: str, *, shows_rank: bool = True) -> Hook:
     return Hook(module, path, stage(name, function, shows_rank=shows_rank), optional=True)
 
 
+# No public function is replaced. A program may hold it already, and `datasets` would give a map that uses it another
+# fingerprint. So these are methods, or have a decorator beneath which the hook goes.
 HOOKS = [
-    _hook("huggingface_hub.file_download", "hf_hub_download", names.DOWNLOAD),
-    _hook("huggingface_hub._snapshot_download", "snapshot_download", names.DOWNLOAD),
-    _hook("transformers.modeling_utils", "PreTrainedModel.from_pretrained", names.LOAD_MODEL, shows_rank=True),
-    _hook("peft.peft_model", "PeftModel.from_pretrained", names.LOAD_MODEL, shows_rank=True),
+    _hook("huggingface_hub.file_download", "hf_hub_download", names.DOWNLOAD, "hf_hub_download", shows_rank=False),
+    _hook(
+        "huggingface_hub._snapshot_download", "snapshot_download", names.DOWNLOAD, "snapshot_download", shows_rank=False
+    ),
+    _hook("transformers.modeling_utils", "PreTrainedModel.from_pretrained", names.LOAD_MODEL, "from_pretrained"),
+    _hook("peft.peft_model", "PeftModel.from_pretrained", names.LOAD_MODEL, "from_pretrained"),
     *(
-        _hook("datasets", path, names.PREPARE_DATA, shows_rank=True)
-        for path in ("load_dataset", "load_from_disk", "Dataset.map", "Dataset.filter", "Dataset.save_to_disk")
+        _hook("datasets", f"DatasetBuilder.{method}", names.PREPARE_DATA, "datasets.load_dataset")
+        for method in ("download_and_prepare", "as_dataset", "as_streaming_dataset")
+    ),
+    *(
+        _hook("datasets", f"Dataset.{method}", names.PREPARE_DATA, f"datasets.{method}")
+        for method in ("load_from_disk", "map", "filter", "save_to_disk")
     ),
 ]

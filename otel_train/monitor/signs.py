@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -13,12 +14,27 @@ from otel_train.monitor.stacks.bytecode import Loop, line_at, loop_around
 from otel_train.monitor.stacks.cpu import NativeThread
 from otel_train.monitor.stacks.frames import RawStack
 from otel_train.monitor.stacks.sources import source_of
+from otel_train.record import state
 
 _MAX_PLACES = 100_000
 _BUSY = 0.2  # Of a core, for the thread itself or for all the others together.
 _BYTES = 100_000  # Read or written between two readings. A loop that polls and prints stays far below.
+_MEMORY = 2_000_000
 _SERVING = ("run_forever", "serve_forever")
 _LONGEST_PAUSE = 5.0  # Seconds, between two readings of the other threads and processes.
+
+
+class _Work(NamedTuple):
+    """What some threads and processes had done by one time."""
+
+    time: float
+    cpu_seconds: float
+    bytes_moved: int = 0
+    memory: int = 0  # Bytes. No counter has what a socket receives, but it must go somewhere.
+
+    def has_grown_since(self, before: "_Work") -> bool:
+        is_busy = self.cpu_seconds - before.cpu_seconds > _BUSY * (self.time - before.time)
+        return is_busy or self.bytes_moved - before.bytes_moved > _BYTES or self.memory - before.memory > _MEMORY
 
 
 class Signs:
@@ -27,28 +43,32 @@ class Signs:
     def __init__(self, thread: threading.Thread) -> None:
         self.thread = thread
         self.stack: RawStack = ()  # As it was last seen.
+        self.launcher: psutil.Process | None = None  # It is set while this rank waits to join its other children.
         self._reader = frames.ThreadReader(thread.ident or 0)
         self._places: set[tuple[str, int]] = set()
         self._looked, self._cpu_seconds = clock.seconds(), clock.cpu_seconds_of(thread)
-        self._others: tuple[float, float, int] | None = None  # The time, their CPU seconds, and the bytes moved.
+        self._others: _Work | None = None
 
     def has_moved(self, threshold: float, *, is_waiting: bool = False) -> bool:
         """Return whether there is a sign of progress since the last look.
 
-        A thread that `is_waiting` for other ranks may poll or spin meanwhile, so only a new place counts for it.
+        A thread that `is_waiting` for other ranks may poll or spin meanwhile, so its own work does not count.
         """
         before, self.stack = self.stack, self._reader.read()
-        now, cpu_seconds = clock.seconds(), clock.cpu_seconds_of(self.thread)
+        now, cpu_seconds, launcher = clock.seconds(), clock.cpu_seconds_of(self.thread), self.launcher
         used, elapsed = cpu_seconds - self._cpu_seconds, now - self._looked
         self._looked, self._cpu_seconds = now, cpu_seconds
         is_on_its_way = self._is_somewhere_new() or not self.stack
         if not is_on_its_way and not is_waiting:
             computes = used > _BUSY * elapsed and self.stack != before
             is_on_its_way = computes or (used > 0 and self._iterates()) or self._serves()
-        if is_on_its_way or is_waiting:
+        if is_on_its_way or (is_waiting and launcher is None):
             self._others = None
             return is_on_its_way
-        return self._others_work(now, min(threshold / 4, _LONGEST_PAUSE))
+        if self._others is not None and now - self._others.time < min(threshold / 4, _LONGEST_PAUSE):
+            return False  # These readings are costly.
+        earlier, self._others = self._others, _work_under(launcher, now) if launcher else self._work_beside(now)
+        return earlier is not None and self._others.has_grown_since(earlier)
 
     def _is_somewhere_new(self) -> bool:
         """Return whether any frame is at a line where it has not been seen before."""
@@ -71,27 +91,37 @@ class Signs:
         """Return whether it is a server's loop, or leaves the work to Ray. Either may rightly be idle for hours."""
         return any(code.co_name in _SERVING or source_of(code.co_filename).package == "ray" for code, _ in self.stack)
 
-    def _others_work(self, now: float, pause: float) -> bool:
-        """Return whether other threads or child processes compute, or bytes move. Those readings are costly."""
-        if self._others is not None and now - self._others[0] < pause:
-            return False
-        before, self._others = self._others, (now, *self._read_others())
-        if before is None:
-            return False
-        return self._others[1] - before[1] > _BUSY * (now - before[0]) or self._others[2] - before[2] > _BYTES
-
-    def _read_others(self) -> tuple[float, int]:
+    def _work_beside(self, now: float) -> _Work:
+        """Return the work of the program's other threads and its children, with all the bytes that it has moved."""
         ours = {thread.native_id for thread in threading.enumerate() if thread.name.startswith(threads.PREFIX)}
-        cpu_seconds, moved = 0.0, 0
+        own = psutil.Process()
+        cpu_seconds, moved = sum(own.cpu_times()[2:4]), 0  # Those are the times of children that have ended.
         for task in Path("/proc/self/task").glob("*"):
             if (native_id := int(task.name)) not in ours:
                 is_other = native_id != self.thread.native_id
                 cpu_seconds += clock.cpu_seconds_of(NativeThread(0, native_id)) if is_other else 0.0
-                with contextlib.suppress(OSError):
-                    moved += sum(map(int, (task / "io").read_text().split()[1:4:2]))  # `rchar` and `wchar`.
-        for process in (own := psutil.Process(), *own.children(recursive=True)):
-            with contextlib.suppress(psutil.Error):
-                times = process.cpu_times()
-                cpu_seconds += times.children_user + times.children_system
-                cpu_seconds += 0.0 if process is own else times.user + times.system
-        return cpu_seconds, moved
+                moved += _bytes_moved(task)
+        for child in own.children(recursive=True):
+            cpu_seconds, moved = cpu_seconds + _cpu_seconds(child), moved + _bytes_moved(Path(f"/proc/{child.pid}"))
+        return _Work(now, cpu_seconds, moved, own.memory_info().rss)
+
+
+def _work_under(launcher: psutil.Process, now: float) -> _Work:
+    """Return the work of the launcher's children that are not recorded, and so cannot show their own progress."""
+    with contextlib.suppress(psutil.Error):
+        children = [child for child in launcher.children(recursive=True) if state.file_of(child.pid) is None]
+        return _Work(now, sum(map(_cpu_seconds, children)))
+    return _Work(now, 0.0)
+
+
+def _cpu_seconds(process: psutil.Process) -> float:
+    with contextlib.suppress(psutil.Error):
+        return float(sum(process.cpu_times()[:4]))
+    return 0.0
+
+
+def _bytes_moved(folder: Path) -> int:
+    """Return the bytes that the thread or the process with this folder in /proc has read and written."""
+    with contextlib.suppress(OSError):
+        return sum(map(int, (folder / "io").read_text().split()[1:4:2]))
+    return 0

@@ -1,8 +1,11 @@
 """Reads a process's state file, which says what it has open and how it ended. docs/record.md gives the layout."""
 
+import contextlib
 import enum
 import fcntl
 import functools
+import os
+import re
 import socket
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,9 +34,11 @@ COUNTS = range(DISARMED + 1, DISARMED + 7)
 EPOCHS, BATCHES, FORWARD_PASSES, BACKWARD_PASSES, OPTIMIZER_STEPS, TOTAL_COLLECTIVES = COUNTS
 WAITS_ON, WAIT_SEEN = COUNTS.stop, COUNTS.stop + 1
 FIRST_NAME = (WAIT_SEEN + 1) * 8
+_MAPPED = re.compile(rb" (/.*/rank-\d+\.[^/\n]*\.state)$", re.MULTILINE)
 _WAIT_HOLDS = 3e9  # Nanoseconds. An older reading of a wait is from before the watchdog itself was stopped.
 
 RUNNING, FINISHED, FAILED, INTERRUPTED = range(4)
+NOT_EXITED = 255  # In the byte after the exit status, from the end of the run until the process has exited by itself.
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 _Time = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
@@ -180,6 +185,14 @@ def describe_position(code: Code) -> bytes:
     return msgspec.json.encode({"function": code.function, "file": file, "line": code.line}).ljust(room)[:room]
 
 
+def file_of(pid: int) -> Path | None:
+    """Return the state file of a process on this host, or None if it has none or the system does not show it."""
+    with contextlib.suppress(OSError):
+        if found := _MAPPED.search(Path(f"/proc/{pid}/maps").read_bytes()):
+            return Path(os.fsdecode(found[1]))
+    return None
+
+
 def read(path: Path) -> RankState:
     """Return the state in this file. Raise OSError if it cannot be read, and ValueError if it is damaged."""
     with path.open("rb") as file:
@@ -230,7 +243,9 @@ def parse(content: bytes, alive: bool | None) -> RankState:
     opened = [content[at : content.index(0, at)].decode(errors="replace") for _, at in slots if at]
     # A process whose run is finished is still watched until it has gone.
     lingered = (now if alive else max(words[SEEN], died)) - words[PROGRESS]
-    is_stuck_at_exit = words[EXIT] == FINISHED and 0 < words[THRESHOLD] < lingered
+    is_stuck_at_exit = (
+        content[STATUS * 8 + 1] == NOT_EXITED and words[EXIT] == FINISHED and 0 < words[THRESHOLD] < lingered
+    )
     if is_stuck_at_exit:
         opened.append(names.span_name(names.ENDING, names.EXIT))
     elif words[EXIT] == FINISHED and words[THRESHOLD]:

@@ -204,11 +204,12 @@ class StateFile:
         _libc.fopen.restype = ctypes.c_void_p
         if stream := _libc.fopen(os.fsencode(self._published[0]), b"r+b"):
             _libc.fseek(ctypes.c_void_p(stream), ctypes.c_long(STATUS * 8), os.SEEK_SET)
-            _libc.on_exit(_libc.fputc, ctypes.c_void_p(stream))
+            for _ in range(2):  # The second time tells a status of 0 from none.
+                _libc.on_exit(_libc.fputc, ctypes.c_void_p(stream))
 
     def keep_until_exit(self) -> None:
         """Hold the file and its lock for as long as the process lives, even once Python has freed all else."""
-        self._is_kept = True
+        self._is_kept, self._bytes[STATUS * 8 + 1] = True, state.NOT_EXITED
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(_files.get(self)))
 
     def restart(self) -> None:

@@ -107,7 +107,7 @@ def provisional(run_id: str | None, born: int, given: tuple[int, int] | None, ro
     One shell may launch twice with nothing to tell the launches apart, so an id that an earlier one left is skipped.
     """
     rank, world_size = given or position()
-    for nth in itertools.count(-1, -1):
+    for nth in itertools.chain([_runs[rank, world_size, run_id] + 1], itertools.count(-1, -1)):
         process = _process(rank, world_size, run_id, _from_launcher(run_id, nth), born)
         if root is None or not _is_left_over(root / process.run, process):
             break
@@ -138,6 +138,12 @@ def resolve(run_id: str | None, born: int, guess: Process | None = None) -> Proc
         nth = _runs[rank, world_size, run_id]
         launch = _agree(f"otel_train/{run_id}/{nth}", launch) or _from_launcher(run_id, nth)
     return _process(rank, world_size, run_id, launch, born)
+
+
+def give_back(process: Process, run_id: str | None) -> None:
+    """Undo `resolve` for a run that is withdrawn, so that this rank's next is the one that the others are in."""
+    key = process.rank, process.world_size, run_id
+    _runs[key] = max(_runs[key] - 1, 0)
 
 
 def _process(rank: int, world_size: int, run_id: str | None, launch: str, born: int) -> Process:

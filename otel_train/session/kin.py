@@ -3,16 +3,14 @@
 import contextlib
 import multiprocessing
 import os
-import re
 import sys
 from pathlib import Path
 
 import psutil
 
-from otel_train.record import layout
+from otel_train.record import state
 
 _LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "accelerate-launch")
-_MAPPED_STATE = re.compile(rb"/rank-\d+\.[^/\n]*" + re.escape(layout.STATE).encode())
 
 
 def is_interactive() -> bool:
@@ -33,6 +31,11 @@ def launcher() -> psutil.Process | None:
     return None
 
 
+def parent_of_ranks() -> psutil.Process | None:
+    """Return the parent, if its other children are likely to be the job's other ranks."""
+    return launcher() if multiprocessing.parent_process() is None else psutil.Process().parent()
+
+
 def may_be_a_helper() -> bool:
     """Return whether the process may only work for its parent, as a data worker or a reward server does.
 
@@ -44,7 +47,17 @@ def may_be_a_helper() -> bool:
         parent = psutil.Process(os.getppid())
         if "RANK" in os.environ and parent.environ().get("RANK") == os.environ["RANK"] and "python" in parent.exe():
             return True
-        return _MAPPED_STATE.search(Path(f"/proc/{parent.pid}/maps").read_bytes()) is not None
+        return state.file_of(parent.pid) is not None
+    return False
+
+
+def has_a_child_that_trains(pid: int | None = None) -> bool:
+    """Return whether any process that the main thread has started, or that those have, is recording steps."""
+    pid = pid or os.getpid()
+    with contextlib.suppress(OSError, ValueError):
+        for child in map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()):
+            if ((path := state.file_of(child)) and state.read(path).ordinal) or has_a_child_that_trains(child):
+                return True
     return False
 
 

@@ -18,6 +18,7 @@ class Naming:
         self.of_worker: Callable[[], Process] | None = None  # A worker is told who it is.
         self.joins_as: tuple[int, int] | None = None  # The rank and the world size of the group that it is joining.
         self._is_provisional = False  # Whether the last has an id that is good only until there is a process group.
+        self._is_for_startup = False
         self._settings, self._root = settings, root
         self._learnt: dict[str, Any] = {"role": settings.role} if settings.role else {}  # Fields of the process.
 
@@ -32,11 +33,19 @@ class Naming:
         """Return the identity under which steps and spans are recorded."""
         if self.of_worker is not None:
             known = self.of_worker()
-        elif known is None or self.is_guess:
+        elif known is None or self.is_guess or self._has_another_group(known):
             guess = None if self._is_provisional else known
             known = identity.resolve(self._settings.run_id, known.born if known else born, guess)
-        self.is_guess = self._is_provisional = False
+        self.is_guess = self._is_provisional = self._is_for_startup = False
         return replace(known, **self._learnt)
+
+    def _has_another_group(self, known: Process) -> bool:
+        """Return whether the process group of the start-up has given way to one of another size."""
+        return self._is_for_startup and identity.has_group() and identity.position() != (known.rank, known.world_size)
+
+    def withdraw(self, known: Process | None) -> None:
+        if known is not None and not self._is_provisional:
+            identity.give_back(known, self._settings.run_id)
 
     def for_startup(self, known: Process | None, born: int) -> Process:
         """Return the identity under which a start-up is recorded. Only a process group makes it final."""
@@ -45,5 +54,5 @@ class Naming:
             self.is_guess = self._is_provisional = True
             return replace(identity.provisional(self._settings.run_id, born, self.joins_as, self._root), **self._learnt)
         process = self.for_training(known, born)
-        self.is_guess = not is_agreed and not identity.has_group()
+        self.is_guess, self._is_for_startup = not is_agreed and not identity.has_group(), True
         return process

@@ -81,6 +81,8 @@ class OutsideSteps:
             name, self._has_met_ranks = names.FIRST_COLLECTIVE, True
         if self._watchdog is not None and self.is_watched:
             self._watchdog.arm(True)
+        if signs := self.startup.signs:
+            signs.launcher = kin.parent_of_ranks() if call == names.JOINING else None
         stage = stamped.enter(name, call, clock.nanoseconds())
         try:
             with self._at(names.span_name(names.STARTUP, name), call if name in names.WAITING_STAGES else None):
@@ -90,6 +92,8 @@ class OutsideSteps:
             raise
         finally:
             stamped.leave(stage, failure, clock.nanoseconds())
+            if signs:
+                signs.launcher = None
 
     def first_step_began(self, time: int) -> str:
         """End the start-up, and return its stacks."""

@@ -1,5 +1,6 @@
 """This process's part in a run. Nothing starts, and no file appears, until there is something to record."""
 
+import importlib
 import math
 import multiprocessing
 import sys
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from otel_train import names, threads
 from otel_train.assembly import stalls
 from otel_train.assembly.pauses import Pauses
-from otel_train.clock import clock
+from otel_train.clock import FOREVER, clock
 from otel_train.faults import contained, say
 from otel_train.monitor import memory
 from otel_train.monitor.sensors import DeviceSensors
@@ -124,9 +125,19 @@ class Session:
         startup.is_proven, self._naming.joins_as = True, position
         startup.follow()
         if identity.awaits_group(position):
+            importlib.import_module("otel_train.assembly.startup")  # A fork must not find another thread importing it.
             threads.start("hold", self._start_early_in_time)
         else:
             self._start_early()
+
+    def _look_for_ranks(self) -> float:
+        """Withdraw a process with no group whose child takes steps, as a sweep's driver."""
+        if self.has_begun or self.outside.startup is None or identity.has_group():
+            return FOREVER
+        if kin.has_a_child_that_trains():
+            threads.start("withdraw", self.withdraw)
+            return FOREVER
+        return 1.0
 
     def _start_early_in_time(self) -> None:
         clock.sleep(_EARLY_HOLD)
@@ -147,6 +158,7 @@ class Session:
             if not self.has_begun and self.outside.startup is not None:
                 self.outside.stop_watching()
                 self._drop_record(with_folder=True)
+                self._naming.withdraw(self.process)
                 self.process, self.world_size, self._is_early = None, 1, False
 
     def become_worker(self, identify: Callable[[], Process]) -> None:
@@ -284,6 +296,8 @@ class Session:
             self.outside.watch_with(self._watchdog, process)
             monitor.watch("Watching for a hang", self._watchdog.check)
             monitor.watch("Watching for the exit", self.outside.look_for_exit)
+            if self.outside.startup is not None:
+                monitor.watch("Looking for ranks", self._look_for_ranks)
         if self.sampler is not None:
             monitor.watch("Sampling stacks", self.sampler.sample)
         monitor.start()

@@ -197,6 +197,36 @@ def test_a_hang_after_the_last_step(tmp_path, clock, name, ranks, arriving, rank
         assert words in said
 
 
+def test_an_exit_that_ends_by_itself_is_no_hang_afterwards(tmp_path, clock):
+    with job(tmp_path, "slow_exit") as process:
+        until_hung(tmp_path, clock, arrived(tmp_path, 0), process)
+        (tmp_path / "go").touch()
+        assert process.wait() == 0
+    result = report(tmp_path / RUNS)
+    assert (result["findings"], result["job"]["endings"][0]["how"]) == ([], "finished")
+
+
+def test_ranks_stay_in_one_run_through_another_group_and_one_ranks_own_settings(tmp_path):
+    run([*launcher(2), *JOB, "regroups"], tmp_path, **TRACED)
+    (folder,) = (tmp_path / RUNS).iterdir()
+    assert (report(folder)["ranks"], report(folder)["steps"]) == (2, 3)
+
+
+def test_loading_data_shows_a_rank_and_leaves_the_fingerprints_as_they_were(tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"n": 1}\n')
+    code = """
+from datasets import load_dataset, load_from_disk
+import torch
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
+def uses_them(row):
+    return load_dataset and load_from_disk and load_file and hf_hub_download and torch.load and row
+print(load_dataset("json", data_files="rows.jsonl", cache_dir="cache")["train"].map(uses_them)._fingerprint)
+"""
+    assert python(code, tmp_path, **TRACED).stdout == python(code, tmp_path, HF_HUB_OFFLINE=1).stdout
+    assert "prepare_data" in [row["stage"] for row in report(tmp_path / RUNS)["startup"]]
+
+
 def test_a_prompts_idle_minutes_are_neither_start_up_nor_a_hang(tmp_path, clock):
     command, variables = [sys.executable, "-i", "-", "nothing"], environment(**TRACED)
     with subprocess.Popen(command, cwd=tmp_path, env=variables, stdin=PIPE, stderr=PIPE, text=True) as prompt:

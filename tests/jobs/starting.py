@@ -5,6 +5,7 @@ A rank that has got to where the test wants it writes its id into `at-<rank>`. I
 
 import multiprocessing
 import os
+import signal
 import sys
 import threading
 import time
@@ -142,6 +143,23 @@ def child_at_exit():
     multiprocessing.util.Finalize(None, arrive, exitpriority=0)
 
 
+def slow_exit():
+    train()
+    multiprocessing.util.Finalize(None, wait_for_marker, exitpriority=0)
+
+
+def regroups():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    dist.destroy_process_group()
+    dist.init_process_group("gloo")
+    if RANK == 0:
+        import otel_train
+
+        otel_train.instrument(stacks_hz=5)
+    train()
+    dist.destroy_process_group()
+
+
 def spawned_rank(rank, port):
     dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
     train()
@@ -156,4 +174,5 @@ def spawns():
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell has its background jobs ignore it.
     globals()[sys.argv[1]]()

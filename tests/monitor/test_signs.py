@@ -68,6 +68,10 @@ def waits_for_a_build(stop):
     waits_for("while True: pass", stop)
 
 
+def waits_for_a_copy(stop):
+    waits_for("import time\nwhile True: open('/dev/null', 'wb').write(bytes(2**18)); time.sleep(0.02)", stop)
+
+
 def waits_for_a_stuck_child(stop):
     waits_for("import time; time.sleep(3600)", stop)
 
@@ -98,7 +102,9 @@ def looks():
     running.pop().join()
 
 
-@pytest.mark.parametrize("work", [goes_through_rows, collects_results, reads, waits_for_a_build, serves])
+@pytest.mark.parametrize(
+    "work", [goes_through_rows, collects_results, reads, waits_for_a_build, waits_for_a_copy, serves]
+)
 def test_work_keeps_showing(looks, work):
     look = looks(work)
     look(15)

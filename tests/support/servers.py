@@ -176,7 +176,8 @@ class Jaeger:
 
     def take(self, request):
         for entry in request["resourceSpans"]:
-            batch = spans.parse([{"resourceSpans": [entry]}])
+            parsed = spans.parse([{"resourceSpans": [entry]}])
+            batch = [*parsed, *parsed.startup]
             resource = dict(batch[0].resource)
             process = _struct((1, STRING, resource.pop("service.name")), (2, LIST, _tags(resource)))
             body = _struct((1, STRUCT, process), (2, LIST, list(map(_thrift, batch))))

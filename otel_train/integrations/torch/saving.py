@@ -76,5 +76,4 @@ HOOKS = [
     Hook("transformers.trainer", "Trainer.save_model", last_save),
     Hook("torch", "serialization._load", _reading("torch.load"), optional=True),
     Hook("torch.distributed.checkpoint", "load", _reading("torch.distributed.checkpoint.load")),
-    Hook("safetensors.torch", "load_file", _reading("load_file")),
 ]
