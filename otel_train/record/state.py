@@ -34,7 +34,6 @@ COUNTS = range(DISARMED + 1, DISARMED + 7)
 EPOCHS, BATCHES, FORWARD_PASSES, BACKWARD_PASSES, OPTIMIZER_STEPS, TOTAL_COLLECTIVES = COUNTS
 WAITS_ON, WAIT_SEEN = COUNTS.stop, COUNTS.stop + 1
 FIRST_NAME = (WAIT_SEEN + 1) * 8
-_MAPPED = re.compile(rb" (/.*/rank-\d+\.[^/\n]*\.state)$", re.MULTILINE)
 _WAIT_HOLDS = 3e9  # Nanoseconds. An older reading of a wait is from before the watchdog itself was stopped.
 
 RUNNING, FINISHED, FAILED, INTERRUPTED = range(4)
@@ -187,8 +186,9 @@ def describe_position(code: Code) -> bytes:
 
 def file_of(pid: int) -> Path | None:
     """Return the state file of a process on this host, or None if it has none or the system does not show it."""
+    own = rb" (/.*/rank-\d+\.%d-\w+\.state)$" % pid  # A forked child may still map its parent's.
     with contextlib.suppress(OSError):
-        if found := _MAPPED.search(Path(f"/proc/{pid}/maps").read_bytes()):
+        if found := re.search(own, Path(f"/proc/{pid}/maps").read_bytes(), re.MULTILINE):
             return Path(os.fsdecode(found[1]))
     return None
 

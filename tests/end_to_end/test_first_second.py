@@ -219,9 +219,9 @@ from datasets import load_dataset, load_from_disk
 import torch
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
-def uses_them(row):
-    return load_dataset and load_from_disk and load_file and hf_hub_download and torch.load and row
-print(load_dataset("json", data_files="rows.jsonl", cache_dir="cache")["train"].map(uses_them)._fingerprint)
+from datasets.fingerprint import Hasher
+print(*map(Hasher.hash, (load_dataset, load_from_disk, load_file, hf_hub_download, torch.load)))
+print(load_dataset("json", data_files="rows.jsonl", cache_dir="cache")["train"].map(lambda row: row)._fingerprint)
 """
     assert python(code, tmp_path, **TRACED).stdout == python(code, tmp_path, HF_HUB_OFFLINE=1).stdout
     assert "prepare_data" in [row["stage"] for row in report(tmp_path / RUNS)["startup"]]
