@@ -19,7 +19,7 @@ from otel_train.record import state
 _MAX_PLACES = 100_000
 _BUSY = 0.2  # Of a core, for the thread itself or for all the others together.
 _BYTES = 100_000  # Read or written between two readings. A loop that polls and prints stays far below.
-_MEMORY = 2_000_000
+_MEMORY, _STEADY = 2_000_000, 2
 _SERVING = ("run_forever", "serve_forever")
 _LONGEST_PAUSE = 5.0  # Seconds, between two readings of the other threads and processes.
 
@@ -34,7 +34,7 @@ class _Work(NamedTuple):
 
     def has_grown_since(self, before: "_Work") -> bool:
         is_busy = self.cpu_seconds - before.cpu_seconds > _BUSY * (self.time - before.time)
-        return is_busy or self.bytes_moved - before.bytes_moved > _BYTES or self.memory - before.memory > _MEMORY
+        return is_busy or self.bytes_moved - before.bytes_moved > _BYTES
 
 
 class Signs:
@@ -45,9 +45,11 @@ class Signs:
         self.stack: RawStack = ()  # As it was last seen.
         self.launcher: psutil.Process | None = None  # It is set while this rank waits to join its other children.
         self._reader = frames.ThreadReader(thread.ident or 0)
+        self._polling: RawStack = ()  # From the frame of the latest `while` loop outwards.
         self._places: set[tuple[str, int]] = set()
         self._looked, self._cpu_seconds = clock.seconds(), clock.cpu_seconds_of(thread)
         self._others: _Work | None = None
+        self._growths = 0  # Readings in a row at which the memory had grown.
 
     def has_moved(self, threshold: float, *, is_waiting: bool = False) -> bool:
         """Return whether there is a sign of progress since the last look.
@@ -58,17 +60,20 @@ class Signs:
         now, cpu_seconds, launcher = clock.seconds(), clock.cpu_seconds_of(self.thread), self.launcher
         used, elapsed = cpu_seconds - self._cpu_seconds, now - self._looked
         self._looked, self._cpu_seconds = now, cpu_seconds
-        is_on_its_way = self._is_somewhere_new() or not self.stack
+        is_on_its_way = (self._is_somewhere_new() and not self._still_polls()) or not self.stack
+        iterates = not is_on_its_way and self._find_loop() is Loop.FOR
         if not is_on_its_way and not is_waiting:
             computes = used > _BUSY * elapsed and self.stack != before
-            is_on_its_way = computes or (used > 0 and self._iterates()) or self._serves()
+            is_on_its_way = computes or (used > 0 and iterates) or self._serves()
         if is_on_its_way or (is_waiting and launcher is None):
             self._others = None
             return is_on_its_way
         if self._others is not None and now - self._others.time < min(threshold / 4, _LONGEST_PAUSE):
             return False  # These readings are costly.
         earlier, self._others = self._others, _work_under(launcher, now) if launcher else self._work_beside(now)
-        return earlier is not None and self._others.has_grown_since(earlier)
+        is_growing = earlier is not None and self._others.memory - earlier.memory > _MEMORY
+        self._growths = self._growths + 1 if is_growing else 0  # Starting the record takes memory too, but only once.
+        return self._growths >= _STEADY or (earlier is not None and self._others.has_grown_since(earlier))
 
     def _is_somewhere_new(self) -> bool:
         """Return whether any frame is at a line where it has not been seen before."""
@@ -78,14 +83,22 @@ class Signs:
         self._places.update((code.co_filename, line_at(code, offset)) for code, offset in self.stack)
         return len(self._places) != known
 
-    def _iterates(self) -> bool:
-        """Return whether the innermost loop goes through items, where a `while` loop may be polling for ever."""
-        for code, offset in self.stack:
+    def _find_loop(self) -> Loop | None:
+        """Return the kind of the innermost loop. A `for` goes through items, where a `while` may poll for ever."""
+        for depth, (code, offset) in enumerate(self.stack):
             if source_of(code.co_filename).module == "concurrent.futures._base":
-                return True  # It wakes for each result.
+                return Loop.FOR  # It wakes for each result.
             if loop := loop_around(code, offset):
-                return loop is Loop.FOR
-        return False
+                self._polling = self.stack[depth:] if loop is Loop.WHILE else self._polling
+                return loop
+        return None
+
+    def _still_polls(self) -> bool:
+        """Return whether it is in the `while` loop in which it last stood still. Its quick lines are seldom seen."""
+        now = self.stack[-len(self._polling) :]
+        if not self._polling or not now or now[1:] != self._polling[1:] or now[0][0] is not self._polling[0][0]:
+            return False
+        return loop_around(*now[0]) is Loop.WHILE
 
     def _serves(self) -> bool:
         """Return whether it is a server's loop, or leaves the work to Ray. Either may rightly be idle for hours."""

@@ -227,6 +227,27 @@ print(load_dataset("json", data_files="rows.jsonl", cache_dir="cache")["train"].
     assert "prepare_data" in [row["stage"] for row in report(tmp_path / RUNS)["startup"]]
 
 
+def test_a_download_and_a_checkpoint_are_stages_and_an_error_that_is_caught_is_no_crash(tmp_path):
+    code = """
+import contextlib, torch
+from huggingface_hub import hf_hub_download
+from tests.jobs.starting import train
+class SlowToRead:
+    def __reduce__(self):
+        return eval, ("__import__('otel_train.clock').clock.clock.sleep(1)",)
+with contextlib.suppress(OSError):
+    hf_hub_download("nobody/nothing", "config.json", local_files_only=True)
+torch.save(SlowToRead(), "checkpoint.pt")
+torch.load("checkpoint.pt", weights_only=False)
+train()
+"""
+    run([sys.executable, "-c", code, "nothing"], tmp_path, **TRACED)
+    recorded = spans.read(tmp_path / RUNS).startup
+    assert (recorded.one("startup download").failed, recorded.one("startup").failed) == (True, False)
+    assert recorded.one("startup load_checkpoint").seconds == pytest.approx(1, abs=0.01)
+    assert report(tmp_path / RUNS)["findings"] == []
+
+
 def test_a_prompts_idle_minutes_are_neither_start_up_nor_a_hang(tmp_path, clock):
     command, variables = [sys.executable, "-i", "-", "nothing"], environment(**TRACED)
     with subprocess.Popen(command, cwd=tmp_path, env=variables, stdin=PIPE, stderr=PIPE, text=True) as prompt:

@@ -117,6 +117,23 @@ def test_a_standstill_shows_none(looks, work):
     assert until(lambda: not any(look(15)))
 
 
+def test_a_line_of_a_polling_loop_that_is_seen_late_is_no_progress(looks):
+    first, reached = threading.Lock(), threading.Event()
+    first.acquire()
+
+    def polls_twice(stop):
+        while not stop.is_set():
+            first.acquire()
+            reached.set()
+            stop.wait()
+
+    look = looks(polls_twice, is_waiting=True)
+    until(lambda: not any(look(10)))
+    first.release()
+    reached.wait()
+    assert not any(look(3))
+
+
 def test_a_rank_that_waits_for_others_may_spin(looks):
     look = looks(goes_through_rows, is_waiting=True)
     assert until(lambda: not any(look(15)))

@@ -26,6 +26,7 @@ from otel_train.record.summary import RankStep
 from otel_train.text import printable
 
 _MAX_GROUPS = 8
+_TO_REPORT = 3.0  # Seconds that a process needs to leave its stack, if it is recorded only once it is stuck.
 
 
 def find(run: RecordedRun, states: list[RankState], last_step: LastStep) -> Finding | None:
@@ -111,6 +112,7 @@ def describe(kind: str, hang: Hang, ending: str = "") -> Finding:
     state = hang.culprit or min(hang.states, key=lambda state: (state.ordinal, state.collectives))
     lines = [f"{hang.summary} {ending}".rstrip(), *_positions(hang.states)]
     is_silent = kind == "hang" or not state.is_code_current  # Before the threshold, no rank leaves a stack.
+    is_silent &= hang.over or not state.is_starting or state.idle_seconds > state.hang_limit + _TO_REPORT
     if hang.culprit is not None and not state.stack and state.code is not None and is_silent:
         when = "" if state.is_code_current else ", from before its last span opened"
         lines.append(f"Rank {state.rank} left no stack, so {state.code} is only its last sampled position{when}.")
