@@ -105,7 +105,7 @@ import torch, otel_train
 otel_train.instrument()
 {LOOP}"""
     python(code, tmp_path, OTEL_TRAIN=1, OTEL_EXPORTER_OTLP_ENDPOINT=endpoint.url)
-    assert sorted(s.name for s in endpoint.spans) == sorted(
+    assert sorted(s.name for s in endpoint.spans if s.name != "gc") == sorted(
         ["step", "rank 0", "forward", "backward", "optimizer SGD"] * 2
     )
 
