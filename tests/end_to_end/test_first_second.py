@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 from subprocess import PIPE
 
 import pytest
@@ -22,6 +21,13 @@ pytestmark = pytest.mark.slow
 JOB = ["-m", "tests.jobs.starting"]
 TRACED = {"OTEL_TRAIN": 1, "OTEL_TRAIN_HANG_SECONDS": 6, "HF_HUB_OFFLINE": 1}
 RUNS = "otel-train-runs"
+# It sleeps in real time, and reads the states as at a moment long after the manual clock's, whatever the host's uptime.
+WATCH = """
+from otel_train.cli.main import main
+from otel_train.clock import clock
+clock.nanoseconds = lambda: 10**13
+main(["watch"])
+"""
 
 
 @contextlib.contextmanager
@@ -77,9 +83,7 @@ def test_ranks_that_meet_after_all_leave_one_healthy_run_and_watch_follows_it(tm
     with job(tmp_path, "late", 2) as process:
         until_hung(tmp_path, clock, arrived(tmp_path, 0, 1), process)
         (first,) = (tmp_path / RUNS).iterdir()
-        with started(
-            [Path(sys.executable).with_name("otel-train"), "watch"], tmp_path, "watch", TEST_CLOCK=""
-        ) as watch:
+        with started([sys.executable, "-c", WATCH], tmp_path, "watch", TEST_CLOCK="") as watch:
             until(lambda: "hang: Rank 1 has been stuck" in watch.log.read_text())
             (tmp_path / "go").touch()
             assert (process.wait(), watch.wait()) == (0, 0)
