@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from statistics import fmean
 
 from otel_train.analysis.model.run import RecordedRun
 from otel_train.record.samples import Code
+from otel_train.record.sensors import mean_of_known
 from otel_train.record.tables import Collective
 
 _LEAST_SHARE = 0.0005
@@ -67,15 +67,10 @@ def device_figures(run: RecordedRun) -> DeviceFigures:
     return DeviceFigures(
         host_bound_share=host_bound.share,
         host_bound_phases=sorted((one for one in phases if one.share >= _LEAST_SHARE), key=lambda one: -one.share),
-        utilization=_mean([reading.utilization for reading in readings]),
-        power_watts=_mean([reading.power_watts for reading in readings]),
+        utilization=mean_of_known([reading.utilization for reading in readings]),
+        power_watts=mean_of_known([reading.power_watts for reading in readings]),
         throttled={reason: reasons.count(reason) / len(readings) for reason in sorted(set(reasons))},
     )
-
-
-def _mean(figures: list[float | None]) -> float | None:
-    known = [figure for figure in figures if figure is not None]
-    return fmean(known) if known else None
 
 
 def module_entries(run: RecordedRun) -> list[ModuleEntry]:

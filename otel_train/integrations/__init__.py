@@ -15,14 +15,8 @@ from otel_train.tracing import dynamo
 _FILES = {
     "torch": (
         *("torch.modules", "torch.data", "torch.loop", "torch.distributed", "torch.pipelining", "torch.tools"),
-        *(
-            "torch.saving",
-            "torch.groups",
-            "trainers.accelerate",
-            "trainers.deepspeed",
-            "trainers.lightning",
-            "trainers.transformers",
-        ),
+        *("torch.saving", "torch.groups"),
+        *("trainers.accelerate", "trainers.deepspeed", "trainers.lightning", "trainers.transformers"),
         *("rl.trl", "rl.trl_async", "rl.verl", "rl.vllm"),
     ),
     "huggingface_hub": ("stages",),

@@ -6,12 +6,11 @@ NVML asks the driver and not the CUDA runtime, so it may be called from any thre
 import importlib
 from collections import deque
 from collections.abc import Callable
-from statistics import fmean
 from typing import Any
 
 from otel_train.clock import FOREVER, clock
 from otel_train.monitor.thread import Monitor
-from otel_train.record.sensors import Sensors
+from otel_train.record.sensors import Sensors, frequent_reasons, mean_of_known
 
 _INTERVAL = 1.0  # Seconds. NVML takes its own samples over a sixth of that at the least.
 _KEPT = 3600  # Readings.
@@ -100,15 +99,13 @@ class DeviceSensors:
         found = [reading for time, reading in self._readings.copy() if start <= time < end]
         if not found:
             return None
-        reasons = [reason for reading in found for reason in reading.throttled]
         return Sensors(
-            _mean([reading.utilization for reading in found]),
-            _mean([reading.power_watts for reading in found]),
-            _mean([reading.clock_megahertz for reading in found]),
-            tuple(sorted({reason for reason in reasons if 2 * reasons.count(reason) >= len(found)})),
+            _rounded_mean([reading.utilization for reading in found]),
+            _rounded_mean([reading.power_watts for reading in found]),
+            _rounded_mean([reading.clock_megahertz for reading in found]),
+            tuple(frequent_reasons(found)),
         )
 
 
-def _mean(figures: list[float | None]) -> float | None:
-    known = [figure for figure in figures if figure is not None]
-    return round(fmean(known), 3) if known else None
+def _rounded_mean(figures: list[float | None]) -> float | None:
+    return None if (mean := mean_of_known(figures)) is None else round(mean, 3)

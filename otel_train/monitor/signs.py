@@ -11,15 +11,15 @@ from otel_train import threads
 from otel_train.clock import clock
 from otel_train.monitor.stacks import frames
 from otel_train.monitor.stacks.bytecode import Loop, line_at, loop_around
-from otel_train.monitor.stacks.cpu import NativeThread
+from otel_train.monitor.stacks.cpu import BUSY, NativeThread
 from otel_train.monitor.stacks.frames import RawStack
 from otel_train.monitor.stacks.sources import source_of
 from otel_train.record import state
 
 _MAX_PLACES = 100_000
-_BUSY = 0.2  # Of a core, for the thread itself or for all the others together.
 _BYTES = 100_000  # Read or written between two readings. A loop that polls and prints stays far below.
-_MEMORY, _STEADY = 2_000_000, 2
+_MEMORY = 2_000_000  # Bytes by which the process grows between two readings.
+_STEADY = 2  # Such readings in a row.
 _SERVING = ("run_forever", "serve_forever")
 _LONGEST_PAUSE = 5.0  # Seconds, between two readings of the other threads and processes.
 
@@ -33,7 +33,7 @@ class _Work(NamedTuple):
     memory: int = 0  # Bytes. No counter has what a socket receives, but it must go somewhere.
 
     def has_grown_since(self, before: "_Work") -> bool:
-        is_busy = self.cpu_seconds - before.cpu_seconds > _BUSY * (self.time - before.time)
+        is_busy = self.cpu_seconds - before.cpu_seconds > BUSY * (self.time - before.time)
         return is_busy or self.bytes_moved - before.bytes_moved > _BYTES
 
 
@@ -63,7 +63,7 @@ class Signs:
         is_on_its_way = (self._is_somewhere_new() and not self._still_polls()) or not self.stack
         iterates = not is_on_its_way and self._find_loop() is Loop.FOR
         if not is_on_its_way and not is_waiting:
-            computes = used > _BUSY * elapsed and self.stack != before
+            computes = used > BUSY * elapsed and self.stack != before
             is_on_its_way = computes or (used > 0 and iterates) or self._serves()
         if is_on_its_way or (is_waiting and launcher is None):
             self._others = None

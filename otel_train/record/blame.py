@@ -194,7 +194,7 @@ def never_appeared(states: Sequence[RankState]) -> str:
 def still_at_work(states: Sequence[RankState]) -> RankState | None:
     """Return the rank that has moved last, of those that are before their first step or after their last."""
     running = [state for state in states if state.exit == RUNNING and state.alive is not False]
-    outside = [s for s in running if (s.is_starting or s.ending or not s.threshold) and not is_waiting(s)]
+    outside = [s for s in running if (s.is_outside_steps or not s.threshold) and not is_waiting(s)]
     return min(outside, key=lambda state: state.idle_seconds, default=None)
 
 
@@ -237,7 +237,7 @@ class Hang:
     def out_of_step(self) -> OutOfStep | None:
         """Return what the ranks' counts show, unless the rank at fault has died."""
         culprit = self.culprit
-        if culprit is None or culprit.alive is False or culprit.is_starting or culprit.ending:
+        if culprit is None or culprit.alive is False or culprit.is_outside_steps:
             return None
         return out_of_step(self.states)
 
@@ -297,7 +297,7 @@ class Hang:
                 f"{whereabouts(first)}."
             )
         others = [state.rank for state in self.states if state is not culprit]
-        if culprit.is_starting or culprit.ending:
+        if culprit.is_outside_steps:
             others = [state.rank for state in self.states if state is not culprit and is_waiting(state)]
         if self.out_of_step is not None:
             return f"{_out_of_step_in_words(self.out_of_step)}{lasted}"

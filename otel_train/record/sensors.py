@@ -1,5 +1,8 @@
 """What a device's sensors have read during one step."""
 
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 from otel_train import names
@@ -29,3 +32,15 @@ class Sensors(NamedTuple):
 
 
 _KEYS = names.UTILIZATION, names.POWER_WATTS, names.CLOCK_MEGAHERTZ, names.THROTTLED
+
+
+def mean_of_known(figures: Iterable[float | None]) -> float | None:
+    """Return the mean of the figures that a device has given, or None if it has given none."""
+    known = [figure for figure in figures if figure is not None]
+    return fmean(known) if known else None
+
+
+def frequent_reasons(readings: Sequence[Sensors]) -> list[str]:
+    """Return the reasons for throttling that at least half of these readings have."""
+    counts = Counter(reason for reading in readings for reason in reading.throttled)
+    return sorted(reason for reason, times in counts.items() if 2 * times >= len(readings))

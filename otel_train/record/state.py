@@ -157,6 +157,11 @@ class RankState:
         return next((known[name] for name in reversed(self.open) if name in known), None)
 
     @property
+    def is_outside_steps(self) -> bool:
+        """Return True if it is before its first step, or at one of the things that follow its last."""
+        return self.is_starting or self.ending is not None
+
+    @property
     def is_serving(self) -> bool:
         """Return True if the process is running a remote call for another."""
         return any(phase_named(name.partition(" ")[0]).serves_caller for name in self.open[:1])

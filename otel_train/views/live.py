@@ -45,7 +45,7 @@ def _doing(state: RankState) -> str:
         return (
             "killed" if state.was_killed else "failed" if state.exit == FAILED else "idle" if state.alive else "ended"
         )
-    if state.is_starting or state.ending:
+    if state.is_outside_steps:
         return place_of(state).removeprefix("before the first step").lstrip(", ").removeprefix("while ") or "starting"
     part = open_part(state.open)
     words = "between spans" if part is None else part.name

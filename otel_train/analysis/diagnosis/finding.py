@@ -52,6 +52,10 @@ def cost(seconds: float, step_seconds: float) -> str:
     return f"{duration(seconds)} ({seconds / step_seconds:.0%})"
 
 
+def of_the_job(seconds: float, wall_seconds: float) -> str:
+    return f"{duration(seconds)} ({seconds / wall_seconds:.0%} of the job)"
+
+
 def size(bytes_: float) -> str:
     for unit, name in ((1e9, "GB"), (1e6, "MB")):
         if bytes_ >= unit:

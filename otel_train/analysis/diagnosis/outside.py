@@ -8,7 +8,7 @@ import numpy as np
 
 from otel_train import names
 from otel_train.analysis.diagnosis import startup
-from otel_train.analysis.diagnosis.finding import Finding, count, duration
+from otel_train.analysis.diagnosis.finding import Finding, count, duration, of_the_job
 from otel_train.analysis.diagnosis.price import speedup
 from otel_train.analysis.model.job import REDONE, Job
 from otel_train.analysis.model.run import RecordedRun
@@ -27,10 +27,6 @@ def find(run: RecordedRun) -> Iterator[Finding]:
         yield replace(finding, seconds=seconds, speedup=speedup(job.wall_seconds, saved))
 
 
-def _of_the_job(seconds: float, job: Job) -> str:
-    return f"{duration(seconds)} ({seconds / job.wall_seconds:.0%} of the job)"
-
-
 def _skipping(run: RecordedRun, job: Job) -> Iterator[tuple[Finding, float]]:
     skipping = [s for s in run.states if s.alive and not s.stalled and f"{names.RESUME} skip" in s.open]
     if skipping:
@@ -38,7 +34,8 @@ def _skipping(run: RecordedRun, job: Job) -> Iterator[tuple[Finding, float]]:
             f"The job is not hung: it is skipping the batches that it has had, to resume at step {skipping[0].step}."
         )
     elif job.skipping >= max(1.0, 0.05 * job.wall_seconds):
-        summary = f"Skipping the batches that it had had, in order to resume, took {_of_the_job(job.skipping, job)}."
+        took = of_the_job(job.skipping, job.wall_seconds)
+        summary = f"Skipping the batches that it had had, in order to resume, took {took}."
     else:
         return
     yield Finding("startup", summary, _SKIPPING_ADVICE, phase=names.RESUME, target="skip"), job.skipping
@@ -48,7 +45,7 @@ def _lost_work(job: Job) -> Finding:
     restarts = len(job.attempts) - 1
     summary = (
         f"{count(job.steps_redone, 'step')} had to be done again after {count(restarts, 'restart')}, which cost "
-        f"{_of_the_job(job.seconds[REDONE], job)}."
+        f"{of_the_job(job.seconds[REDONE], job.wall_seconds)}."
     )
     saves = np.concatenate([attempt.seconds_in(names.CHECKPOINT) for attempt in job.attempts])
     if not saves.any():

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from otel_train import names
-from otel_train.analysis.diagnosis.finding import Finding, duration
+from otel_train.analysis.diagnosis.finding import Finding, duration, of_the_job
 from otel_train.analysis.model.job import STARTUP
 from otel_train.analysis.model.run import RecordedRun
 from otel_train.analysis.model.startup import StageTime, of_ranks, stages_of
@@ -67,7 +67,7 @@ def _largest_stage(run: RecordedRun) -> Iterator[tuple[Finding, float]]:
     job = run.job
     total, launches = job.seconds[STARTUP], len(job.attempts)
     is_long = total >= _LONG_START * launches
-    summary = f"{duration(total)} ({total / job.wall_seconds:.0%} of the job) went by before a first step"
+    summary = f"{of_the_job(total, job.wall_seconds)} went by before a first step"
     ranks = [rank for attempt in run.launch.attempts for rank in of_ranks(run.launch.histories, attempt)]
     # Waiting is another rank's doing, unless all ranks are known and even the last to arrive has waited.
     has_all = len(ranks) == run.launch.world_size * len(run.launch.attempts)

@@ -48,7 +48,7 @@ class Ending:
         for state in states:
             if state.exit in (FAILED, INTERRUPTED):
                 self._crashes[state.process] = crash = crash_of(state, last_step(state.process))
-                state.open = state.open if state.is_starting or state.ending else crash.open
+                state.open = state.open if state.is_outside_steps else crash.open
 
     def raised(self) -> Finding | None:
         """Return the finding for a rank that had an error of its own, or None if none had."""
@@ -64,7 +64,7 @@ class Ending:
         rest = f", and {ranks_in_words(also)} raised too" if also else self._victims(state)
         message = " ".join((crash.message or "").split())
         stack = "\n".join(filter(None, (crash.stack, message))) or None
-        if not state.is_starting and not state.ending:
+        if not state.is_outside_steps:
             summary = f"Rank {state.rank} {what} {place_of(state)}{rest}."
             return at_state("crash", summary, _advice(crash), state, stack, named=True)
         state = with_line(replace(state, stack=crash.stack, code=None), None)
@@ -99,7 +99,7 @@ class Ending:
         else:
             what = "was killed"
             advice = kills.memory_advice(self._launch, [state]) or _KILL_ADVICE
-        code = state.code if state.is_starting or state.ending else None
+        code = state.code if state.is_outside_steps else None
         if f"{names.STARTUP} {names.LOAD_MODEL}" in state.open and advice is _KILL_ADVICE:
             advice = f"{_KILLED_LOADING} {advice}"
         summary = f"Rank {state.rank} {what} {where}{f', in {code}' if code else ''}{self._victims(state)}."
@@ -127,7 +127,7 @@ class Ending:
 
     def _unexplained(self, exited: list[RankState]) -> Finding:
         first = min(self._states, key=lambda state: (state.ordinal, state.collectives))
-        when = place_of(first) if first.is_starting or first.ending else f"at step {first.step}"
+        when = place_of(first) if first.is_outside_steps else f"at step {first.step}"
         summary = f"The job was stopped {when}, and no recorded rank is alone in being behind."
         advice = "Check the scheduler's log for a time limit, a pre-emption or a lost node."
         advice = kills.memory_advice(self._launch, (state for state in self._states if state.was_killed)) or advice

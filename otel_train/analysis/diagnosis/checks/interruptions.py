@@ -35,7 +35,7 @@ def find(run: RecordedRun, launch: Launch, states: list[RankState], last_step: L
     usual = ""
     for state in suspects:
         history = histories.get((state.process, state.process.pid))
-        if state.is_starting or state.ending:
+        if state.is_outside_steps:
             if state.idle_seconds < _LONG_OUTSIDE_STEPS:
                 return None
         elif history is None or not (rows := _usual_rows(history)).size or not _is_unusual(state, history, rows):

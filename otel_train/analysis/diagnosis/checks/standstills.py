@@ -61,8 +61,7 @@ def before_the_end(run: RecordedRun, state: RankState, last: RankStep | None) ->
     outside = run.unwound_outside.get(key)
     if (
         outside
-        and not state.is_starting
-        and not state.ending
+        and not state.is_outside_steps
         and (standstill := outside.standstill)
         and outside.progress >= (last.start if last else 0)
     ):

@@ -1,16 +1,13 @@
 """A rank's device is held below its peers' speed, by heat or by a limit on its power."""
 
-from collections import Counter
-from statistics import fmean
 
 from otel_train.analysis.model.run import RecordedRun
 from otel_train.record.process import Process
-from otel_train.record.sensors import Sensors
+from otel_train.record.sensors import Sensors, frequent_reasons, mean_of_known
 
 ADVICE = (
     "Check that device's cooling and its power limit, with `nvidia-smi -q -d PERFORMANCE`, or move to another node."
 )
-_OFTEN = 0.5  # Of the readings.
 _SLOWER = 0.95  # Of the peers' clock.
 _WORDS = {
     "power_cap": "its power cap",
@@ -35,20 +32,14 @@ def of_straggler(run: RecordedRun, process: Process, steps: set[int]) -> str | N
     peers = [rank.sensors for rank in ranks if rank.sensors and rank.process != process]
     clock, peers_clock = _clock_of(own), _clock_of(peers)
     is_slower = clock is not None and peers_clock is not None and clock < _SLOWER * peers_clock
-    reasons = _frequent(own)
+    reasons = frequent_reasons(own)
     if clock is None or peers_clock is None:
-        reasons = [reason for reason in reasons if reason not in _frequent(peers)]
+        reasons = [reason for reason in reasons if reason not in frequent_reasons(peers)]
     elif not is_slower:
         return None
     clocks = f", to {clock:,.0f} MHz against the others' {peers_clock:,.0f}" if is_slower else ""
     return f"Its device is throttled by {in_words(reasons)}{clocks}." if reasons else None
 
 
-def _frequent(readings: list[Sensors]) -> list[str]:
-    counts = Counter(reason for reading in readings for reason in reading.throttled)
-    return sorted(reason for reason, times in counts.items() if times >= _OFTEN * len(readings))
-
-
 def _clock_of(readings: list[Sensors]) -> float | None:
-    known = [reading.clock_megahertz for reading in readings if reading.clock_megahertz]
-    return fmean(known) if known else None
+    return mean_of_known(reading.clock_megahertz or None for reading in readings)
