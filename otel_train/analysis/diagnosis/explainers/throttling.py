@@ -1,6 +1,5 @@
 """A rank's device is held below its peers' speed, by heat or by a limit on its power."""
 
-
 from otel_train.analysis.model.run import RecordedRun
 from otel_train.record.process import Process
 from otel_train.record.sensors import Sensors, frequent_reasons, mean_of_known
