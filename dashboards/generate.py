@@ -332,6 +332,21 @@ def ranks() -> list[Any]:
         lines("Peak memory across ranks", "Of the device, since the program last reset it.", "bytes", spread(peak)),
         bars("Fullest ranks", f"The {WORST} with the highest peak of device memory.", "bytes", peak),
         lines(
+            "Reserved memory across ranks",
+            "What torch's allocator holds of the device, its cache included. Near the limit is normal.",
+            "bytes",
+            spread(series("device_memory_bytes", kind="reserved"))
+            | {"limit": f"min({series('device_memory_bytes', kind='limit')})"},
+        ),
+        lines(
+            "Allocator retries",
+            f"How often the cache was emptied to make room, on the {WORST} worst ranks. It comes before running out.",
+            "short",
+            {
+                WHO: f"topk({WORST}, sum by ({PROCESS}) (increase({series('device_allocation_retries_total')}[$window])))"
+            },
+        ),
+        lines(
             "Power across ranks", f"What each device draws. {ABOUT_NVML}", "watt", spread(series("device_power_watts"))
         ),
         lines(

@@ -70,6 +70,14 @@ groups:
         annotations:
           summary: "The device memory of rank {{ $labels.train_rank }} of run {{ $labels.train_run_id }} grows steadily."
 
+      # A few retries follow many a change of shape. They must go on.
+      - alert: TrainingMemoryTight
+        expr: increase(train_device_allocation_retries_total[10m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Rank {{ $labels.train_rank }} of run {{ $labels.train_run_id }} keeps emptying its allocator's cache, and may run out of memory."
+
       - alert: TrainingDrift
         expr: |
           avg by (train_run_id) (avg_over_time(train_step_latency_seconds{train_kind="median"}[30m]))

@@ -105,9 +105,14 @@ def _put_in_force(recorder: "Recorder | None") -> None:
 def _stop(error: BaseException | None = None, *, is_exit: bool = False) -> None:
     recorder = current.recorder
     if recorder is not None:
+        from otel_train.tape.errors import failure_of
+
+        failure = None
+        with faults.contained("Reading the error"):
+            failure = failure_of(error, is_fatal=True)
         _put_in_force(None)
         with faults.contained("Finishing the run"):
-            recorder.shutdown(error, is_exit=is_exit)
+            recorder.shutdown(failure, is_exit=is_exit)
 
 
 def _exit() -> None:

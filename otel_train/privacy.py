@@ -88,6 +88,15 @@ def public_type(error: BaseException) -> type:
     return next(kind for kind in type(error).__mro__ if _is_from_a_file(kind, is_suspect=is_suspect))
 
 
+def public_class_name(kind: type) -> str | None:
+    """Return the name of a class that a file defines, and None for any other."""
+    name, module = (vars(type)[key].__get__(kind) for key in ("__qualname__", "__module__"))
+    members = (passive.function_behind(member) for member in passive.fields(kind).values())
+    is_listed = passive.fields(sys.modules.get(module)).get(name) is kind
+    is_written = is_listed or any(function is not None and has_file(function.__code__) for function in members)
+    return str(name).rpartition(".")[2] if is_written else None
+
+
 def _is_from_a_file(kind: type, *, is_suspect: bool) -> bool:
     """Return whether a file defines the class. One that `exec` makes claims its globals' module, or `builtins`."""
     module = passive.fields(sys.modules.get(kind.__module__))

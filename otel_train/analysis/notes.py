@@ -11,6 +11,7 @@ from otel_train.analysis.model.modules import why_not_timed
 from otel_train.analysis.model.run import RecordedRun
 from otel_train.phases import phase_named
 from otel_train.record.blame import in_words, ranks_in_words
+from otel_train.record.state import FAILED
 from otel_train.record.summary import Work
 
 _MAX_LAUNCHES = 8
@@ -74,6 +75,9 @@ def _coverage(run: RecordedRun) -> Iterator[str]:
     for part, errors in sorted(run.errors.items(), key=lambda item: item[0].name):
         if phase_named(part.phase).may_overlap:
             yield f"The {in_words(part)} raised {count(errors, 'time')}."
+    has_failed = any(state.exit == FAILED for state in run.states) or any(step.failed for step in run.steps[-1:])
+    if run.out_of_memory and not has_failed:
+        yield "The program caught an out-of-memory error and went on. The span that failed has an account of it."
 
 
 def _libraries(run: RecordedRun) -> Iterator[str]:

@@ -21,6 +21,7 @@ from otel_train.analysis.device import (
 from otel_train.analysis.diagnosis.catalogue import findings
 from otel_train.analysis.diagnosis.finding import Finding
 from otel_train.analysis.functions import Function, top_functions
+from otel_train.analysis.memory import MemoryFigures, memory_figures
 from otel_train.analysis.model.job_ledger import Line, whole_job
 from otel_train.analysis.model.ledger import ledgers_of
 from otel_train.analysis.model.run import RecordedRun, known_only_from
@@ -178,6 +179,7 @@ class Figures:
     modules: list[ModuleEntry]
     collectives: list[CollectiveEntry]
     startup: list[StartupEntry]
+    memory: MemoryFigures | None
 
 
 @dataclass
@@ -242,6 +244,7 @@ def build(run: RecordedRun) -> Report:
         modules=module_entries(main),
         collectives=collective_entries(main),
         startup=startup_entries(run),
+        memory=memory_figures(run),
     )
 
 

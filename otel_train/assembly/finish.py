@@ -279,7 +279,9 @@ class PendingTrace:
 def mark_as_failed(span: SpanData, failure: Failure) -> None:
     span.error = span.attributes[names.ERROR_TYPE] = failure.type
     keys = names.EXCEPTION_TYPE, names.EXCEPTION_MESSAGE, names.EXCEPTION_STACK
-    details = {key: values.text(text, 16384) for key, text in zip(keys, failure, strict=True) if text}
+    details = {key: values.text(text, 16384) for key, text in zip(keys, failure[:3], strict=True) if text}
+    if failure.memory is not None:
+        span.attributes[names.MEMORY_ACCOUNT] = failure.memory
     span.events = [*span.events, Event(names.EXCEPTION, span.end, details)]
 
 

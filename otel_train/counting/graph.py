@@ -8,6 +8,7 @@ import functools
 import gc
 import math
 import re
+import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
@@ -80,6 +81,11 @@ def with_collector_paused(walk: Callable[..., T], *args: Any) -> T:
         return walk(*args)
     finally:
         restore()
+
+
+def compiles_backward() -> bool:
+    """Return whether autograd compiles each backward pass as a whole. It would compile one anew for a hook of ours."""
+    return bool(getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False))
 
 
 def is_checkpoint(node: Any) -> bool:

@@ -102,7 +102,7 @@ def _from_statistics(module: Any, index: int | None) -> Attributes:
         names.MEMORY_RESERVED: reserved.get("current"),
         names.ALLOCATION_RETRIES: statistics.get("num_alloc_retries"),
     }
-    if allocated and reserved and _vllm_may_sleep() and hasattr(module, "mem_get_info"):
+    if allocated and reserved and vllm_may_sleep() and hasattr(module, "mem_get_info"):
         # Torch goes on counting what a sleeping engine has given back, so only the driver knows. It keeps no peak.
         free, total = module.mem_get_info(index)
         found |= {key: min(found[key], total - free) for key in (names.MEMORY_ALLOCATED, names.MEMORY_RESERVED)}
@@ -110,7 +110,7 @@ def _from_statistics(module: Any, index: int | None) -> Attributes:
     return found
 
 
-def _vllm_may_sleep() -> bool:
+def vllm_may_sleep() -> bool:
     """Return whether a vLLM engine in this process has the allocator by which it frees its memory behind torch."""
     allocator = getattr(sys.modules.get("vllm.device_allocator.cumem"), "CuMemAllocator", None)
     return getattr(allocator, "instance", None) is not None

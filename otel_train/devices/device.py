@@ -1,11 +1,13 @@
 """The device that a process trains on."""
 
 import importlib
+import sys
 from functools import partial
 from typing import Any
 
 from otel_train import settings
 from otel_train.devices import backends, peaks
+from otel_train.devices.allocator import Allocator
 from otel_train.devices.clocks import DeviceClock, EventClock, Mark, SyncClock
 from otel_train.faults import contained, report
 from otel_train.settings import Settings
@@ -20,16 +22,17 @@ class Device:
         self.module = module = backends.module_of(self.type)
         self.clock: DeviceClock | None = None
         self.last_mark: Mark | None = None
-        self._index = int(index) if index else None
+        self.index = int(index) if index else None
         self._stream: Any = None
         self._capturing = getattr(module, "is_current_stream_capturing", bool)
-        self.memory = partial(backends.memory, self.type, module, self._index)
+        self.memory = partial(backends.memory, self.type, module, self.index)
+        self.allocator = Allocator.of(module, self.index)
         self.memory_limit: int | None = None
         self.uuid: str | None = None
         units = None
         with contained("Asking the device its name"):
-            self.name = (module is None and name) or backends.name_of(self.type, module, self._index)
-            units, self.memory_limit, self.uuid = backends.properties_of(module, self._index)
+            self.name = (module is None and name) or backends.name_of(self.type, module, self.index)
+            units, self.memory_limit, self.uuid = backends.properties_of(module, self.index)
         self.peaks = peaks.Peaks(self.name, units, chosen)
         self.timing = timing = backends.safest_timing(self.type, module, chosen.timing)
         if timing == "events":
@@ -40,8 +43,17 @@ class Device:
     def serves(self, spec: str) -> bool:
         """Return whether `spec` names this device. Return False if its backend was initialised after this was made."""
         kind, _, index = spec.partition(":")
-        same = kind == self.type and (not index or self._index in (None, int(index)))
+        same = kind == self.type and (not index or self.index in (None, int(index)))
         return same and (self.module is not None or backends.module_of(kind) is None)
+
+    def place(self) -> Any:
+        """Return the torch.device of its tensors, or the CPU for a backend that torch does not know by name."""
+        torch = sys.modules["torch"]
+        try:
+            index = self.module.current_device() if self.index is None and self.type == "cuda" else self.index
+            return torch.device(self.type, index)
+        except RuntimeError:
+            return torch.device(backends.CPU)
 
     def follow_stream(self) -> None:
         """Take the current stream for the compute stream."""
@@ -59,7 +71,7 @@ class Device:
 
     def _current_stream(self) -> Any:
         current = getattr(self.module, "current_stream", None)
-        return current and (current() if self._index is None else current(self._index))
+        return current and (current() if self.index is None else current(self.index))
 
     def _synchronize(self) -> None:
         # A device-wide sync would also wait for collectives on other streams, and book that as work.

@@ -38,6 +38,7 @@ _OF_RANK: dict[str, tuple[str, str | None]] = {
     names.MEMORY_ALLOCATED: (names.MEMORY, "allocated"),
     names.MEMORY_PEAK: (names.MEMORY, "peak"),
     names.MEMORY_RESERVED: (names.MEMORY, "reserved"),
+    names.MEMORY_LIMIT: (names.MEMORY, "limit"),
     names.UTILIZATION: (names.UTILIZATION_GAUGE, None),
     names.POWER_WATTS: (names.POWER_GAUGE, None),
     names.HOST_MEMORY: (names.HOST_MEMORY_GAUGE, "process"),
@@ -145,6 +146,8 @@ class Metrics:
         self._count(summary, rank)
         self._count_functions(summary)
         self._take(rank, _OF_RANK)
+        if summary.memory.retries is not None:  # The allocator has summed them already.
+            self._values[names.RETRIES][()] = summary.memory.retries
         self._note_device(summary)
         if name := rank.attributes.get(names.RUN_NAME):
             self._values[names.RUN_INFO] = {((names.RUN_NAME, str(name)),): 1}

@@ -15,7 +15,7 @@ from otel_train.tracing import dynamo
 _FILES = {
     "torch": (
         *("torch.modules", "torch.data", "torch.loop", "torch.distributed", "torch.pipelining", "torch.tools"),
-        *("torch.saving", "torch.groups"),
+        *("torch.saving", "torch.groups", "torch.memory.errors"),
         *("trainers.accelerate", "trainers.deepspeed", "trainers.lightning", "trainers.transformers"),
         *("rl.trl", "rl.trl_async", "rl.verl", "rl.vllm"),
     ),

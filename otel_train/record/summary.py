@@ -14,6 +14,7 @@ from otel_train import names
 from otel_train.phases import phases_where
 from otel_train.record import tables
 from otel_train.record.breakdown import UNEXPLAINED, WAITING, Breakdown, Part, is_evaluation
+from otel_train.record.memory import Memory
 from otel_train.record.process import Process
 from otel_train.record.sensors import Sensors
 from otel_train.record.spans import Attributes, SpanData
@@ -21,7 +22,6 @@ from otel_train.record.spans import Attributes, SpanData
 _MAX_PARTS = 48  # In a summary. Backends limit a span's attributes.
 _MAX_WORKING_PARTS = 6
 _MAY_OVERLAP = phases_where(lambda phase: phase.may_overlap)
-_MEMORY = (names.MEMORY_ALLOCATED, names.MEMORY_LIMIT, names.HOST_MEMORY, names.WORKER_MEMORY)
 _SIGNS = {names.FORWARD: 1, names.BACKWARD: -1}
 _COUNTED = frozenset((names.FLOPS, names.FLOPS_UNKNOWN, names.REAL_TOKENS, names.OUTPUT_TOKENS))
 _TELLING = _COUNTED | {names.HIDDEN_WAITS, names.SETTING}
@@ -115,16 +115,6 @@ class Crowding(NamedTuple):
     threads: int
     cores: int
     seconds: float  # For which the training thread was ready, and had no core.
-
-
-class Memory(NamedTuple):
-    """The bytes in use as a step ends. The host's are not read at every step."""
-
-    peak: float | None
-    device: float | None
-    device_limit: float | None
-    host: float | None
-    workers: float | None
 
 
 class Tail(NamedTuple):
@@ -233,10 +223,6 @@ def summarise(process: Process, rank: SpanData, breakdown: Breakdown) -> RankSte
     detail = detail or _from_spans(breakdown)
     if names.HIDDEN_WAITS in attributes:
         detail.hidden_waits.append(UNEXPLAINED)
-    # An allocator that reports what it reserves has a peak too, so where that is absent, it was known to be wrong.
-    peak = number(names.MEMORY_PEAK) or (
-        None if names.MEMORY_RESERVED in attributes else number(names.MEMORY_ALLOCATED)
-    )
     return RankStep(
         process=process,
         number=int(number(names.STEP) or 0),
@@ -248,7 +234,7 @@ def summarise(process: Process, rank: SpanData, breakdown: Breakdown) -> RankSte
         total=total,
         collectives=int(number(names.COLLECTIVES) or 0),
         overhead=number(names.OVERHEAD_SECONDS),
-        memory=Memory(peak, *map(number, _MEMORY)),
+        memory=Memory.of(rank),
         sees_waits=attributes.get(names.TIMING, "host") != "host" or attributes.get(names.DEVICE_TYPE, "cpu") == "cpu",
         hidden_waits=tuple(detail.hidden_waits),
         profiled=names.PROFILED in attributes or names.PROFILE_PATH in attributes,

@@ -25,6 +25,7 @@ class Failure(NamedTuple):
     type: str
     message: str | None = None
     stack: str | None = None
+    memory: str | None = None  # The account of an out-of-memory error, as JSON.
 
     def in_words(self) -> str:
         """Return the frames and then the error, as Python prints a traceback."""
@@ -32,8 +33,16 @@ class Failure(NamedTuple):
         return f"{self.stack}\n{error}" if self.stack else error
 
 
-def failure_of(error: BaseException | None) -> Failure | None:
-    """Return what may be recorded of an exception, or None if there is none or it is only control flow."""
+def explain_memory(error: BaseException, *, is_fatal: bool) -> str | None:
+    """Return the account of an out-of-memory error. The hooks for torch put the function that can in its place."""
+    return None
+
+
+def failure_of(error: BaseException | None, *, is_fatal: bool = False) -> Failure | None:
+    """Return what may be recorded of an exception, or None if there is none or it is only control flow.
+
+    One that `is_fatal` ends the process.
+    """
     if error is None or isinstance(error, StopIteration | StopAsyncIteration | GeneratorExit):
         return None
     if isinstance(error, SystemExit) and not error.code:
@@ -45,7 +54,8 @@ def failure_of(error: BaseException | None) -> Failure | None:
     # When a DataLoader finds its worker gone, the error that tells of the signal is the cause of the one it raises.
     told_by = error.__cause__ if frames and _WORKER_GONE.fullmatch(frames[-1]) and error.__cause__ else error
     message = _PATH.sub(lambda path: privacy.public_path(path[0]), str(told_by)) if _is_torchs_own(told_by) else None
-    return Failure(name, message and message[:1000], "\n".join(frames[-_MAX_FRAMES:]))
+    stack = "\n".join(frames[-_MAX_FRAMES:])
+    return Failure(name, message and message[:1000], stack, explain_memory(error, is_fatal=is_fatal))
 
 
 def _is_torchs_own(error: BaseException) -> bool:

@@ -23,7 +23,7 @@ from otel_train.record.state import COLLECTIVES, PROGRESS, RAN_OUT, TOTAL_COLLEC
 from otel_train.session.session import Session
 from otel_train.settings import Settings
 from otel_train.tape.collectives import CollectiveCall
-from otel_train.tape.errors import failure_of
+from otel_train.tape.errors import Failure, failure_of
 from otel_train.tracing import context, pools
 from otel_train.tracing.dynamo import never_compiled
 from otel_train.tracing.labels import Labels
@@ -322,9 +322,9 @@ class Recorder:
         self.timing.wait(clock.seconds() + 1)
         self.session.rest(failure)
 
-    def shutdown(self, error: BaseException | None = None, *, is_exit: bool = False, timeout: float = 2.5) -> None:
+    def shutdown(self, failure: Failure | None = None, *, is_exit: bool = False, timeout: float = 2.5) -> None:
         start = clock.seconds()
-        step, failure = self.steps.trace, failure_of(error) or self.steps.final_failure()
+        step, failure = self.steps.trace, failure or self.steps.final_failure()
         with contained("Ending the last step"):
             in_step = step.spans[1:] if step else []
             for span in [*reversed(in_step), *reversed(list(self._traces.left_open.values()))]:

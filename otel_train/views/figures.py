@@ -10,7 +10,7 @@ from otel_train.analysis.diagnosis.finding import FAULTS, Finding, count, durati
 from otel_train.analysis.report import PhaseRow, Rates, Report
 from otel_train.record.blame import place
 from otel_train.record.breakdown import Part
-from otel_train.views import device
+from otel_train.views import device, memory
 from otel_train.views.tables import Table, amount, percent, teraflops
 
 _MAX_ROWS = 40
@@ -221,6 +221,7 @@ def other_tables(report: Report) -> Iterator[Table]:
         ]
         yield Table("Pipeline stages, a step on one rank", ["stage", "ranks", "work", "wait"], rows)
     yield from device.tables(report)
+    yield from memory.tables(report)
     if report.functions:
         yield _function_table(report)
     if report.stages:
@@ -280,8 +281,7 @@ def facts(report: Report) -> Iterator[str]:
         yield f"Samples a second, on one device: {amount(report.rates.samples_per_second)}."
     if report.parameters:
         yield f"Parameters: {', '.join(f'{name} {amount(size)}' for name, size in report.parameters.items())}."
-    if report.peak_memory_bytes:
-        yield f"Peak device memory: {report.peak_memory_bytes / 2**30:,.2f} GiB."
+    yield from memory.facts(report)
     for profile in report.profiles[-8:]:
         yield f"Profile of step {profile.step}, rank {profile.rank}, for Perfetto: {profile.path}"
     if report.overhead is not None:

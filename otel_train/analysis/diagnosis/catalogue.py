@@ -23,7 +23,7 @@ from otel_train.analysis.model.ledger import Ledger, ledgers_of
 from otel_train.analysis.model.run import RecordedRun
 from otel_train.phases import phase_named
 
-_FIRST = (*FAULTS, "nan", "leak")
+_FIRST = (*FAULTS, "nan", "leak", "memory")
 # Each claims what it finds, so one that says more of a cause comes before one that says less.
 _IN_ORDER = (
     contention.find,

@@ -19,6 +19,7 @@ from otel_train.analysis.model.unwinding import Unwinding
 from otel_train.record.breakdown import Part
 from otel_train.record.history import STEP, TRAINING
 from otel_train.record.host_bound import Calibration
+from otel_train.record.memory import Account
 from otel_train.record.process import Process
 from otel_train.record.spans import Attributes, SpanData
 from otel_train.record.state import Losses, RankState
@@ -122,6 +123,14 @@ class Profile(NamedTuple):
     path: str
     operators: list[str]
     is_here: bool = False  # Whether the file is in the run's own folder. A record could name any path.
+
+
+class OutOfMemory(NamedTuple):
+    """An out-of-memory error that has left an account. The program may have caught it."""
+
+    process: Process
+    step: int | None
+    account: Account
 
 
 class Call(NamedTuple):
@@ -245,6 +254,7 @@ class RecordedRun:
     # What an error closed, by the process and its id: in its last failed step, and outside any step.
     unwound_steps: dict[tuple[Process, int], Unwinding] = field(default_factory=dict)
     unwound_outside: dict[tuple[Process, int], Unwinding] = field(default_factory=dict)
+    out_of_memory: dict[tuple[Process, int, str], OutOfMemory] = field(default_factory=dict)  # With its id and message.
     errors: Counter[Part] = field(default_factory=Counter)
     profiles: list[Profile] = field(default_factory=list)
     dropped: int = 0

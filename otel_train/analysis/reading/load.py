@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from otel_train import names
-from otel_train.analysis.model import remote_calls
+from otel_train.analysis.model import memory, remote_calls
 from otel_train.analysis.model.run import Call, Devices, Facts, JobStep, Launch, Profile, Recompile, RecordedRun
 from otel_train.analysis.model.step_history import OutsideSpan, StepHistory, first_with_spans, read_histories
 from otel_train.analysis.model.unwinding import Unwinding
@@ -149,6 +149,8 @@ class _Builder:
         phase = attributes[names.PHASE]
         if phase == names.ROOT and not span.parent_id:
             return
+        if span.error is not None and names.MEMORY_ACCOUNT in attributes:
+            memory.note_error(self.run, process, span)
         if names.OF_STARTUP in attributes and phase == names.STARTUP:
             self._add_startup(process, span)
             return

@@ -22,6 +22,7 @@ COUNTERS = {
     names.RANK_TIME: "s",
     names.FUNCTION_TIME: "s",
     names.ERROR_COUNT: "{error}",
+    names.RETRIES: "{retry}",
     names.SYNCED: "By",
     names.DROPPED: "{span}",
     names.OVERHEAD: "s",

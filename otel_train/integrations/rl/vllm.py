@@ -17,10 +17,14 @@ from otel_train.counting import measures
 from otel_train.counting.flops import Cost
 from otel_train.counting.layers import named_weights, size_of
 from otel_train.counting.models import Model, model_of
+from otel_train.devices import backends
 from otel_train.faults import contained
 from otel_train.integrations.hooks import Around, Call, once, phase
 from otel_train.integrations.patching import Hook
+from otel_train.integrations.torch.memory import watch
 from otel_train.integrations.torch.state import thread, unobserved
+from otel_train.passive import contents
+from otel_train.record.memory import Kind
 from otel_train.record.spans import Attributes
 from otel_train.signal_safe import WeakMap
 from otel_train.tracing import context
@@ -32,6 +36,8 @@ _TIMES = {
     names.PREFILL_SECONDS: ("scheduled_ts", "first_token_ts"),
     names.DECODE_SECONDS: ("first_token_ts", "last_token_ts"),
 }
+
+_MEMORY_TAGS: tuple[Kind, ...] = "weights", "kv_cache"  # vLLM has the same names for them as we do.
 
 _engines: WeakMap[tuple[Cost | str, Attributes]] = WeakMap()
 # The span of each client's call that is under way: its requests leave from a thread pool, with no context.
@@ -105,6 +111,20 @@ def _measure(llm: Any, requests: Any, span: Span) -> None:
             share=config.parallel_config.tensor_parallel_size * config.parallel_config.pipeline_parallel_size,
         )
     )
+
+
+def sleep(recorder: Recorder, call: Call) -> Around:
+    """Record an engine's going to sleep. From level 1 on it gives its memory back, and torch goes on counting that."""
+    with once(recorder, names.SLEEP, "vllm"):
+        yield
+    if backends.vllm_may_sleep() and call.get(1, "level", 1) != 0:
+        watch.asleep.update(_MEMORY_TAGS)
+
+
+def wake_up(recorder: Recorder, call: Call) -> Around:
+    with once(recorder, names.WAKE, "vllm"):
+        yield
+    watch.asleep.difference_update(contents(call.get(1, "tags")) or _MEMORY_TAGS)
 
 
 def async_generate(recorder: Recorder, call: Call) -> Around:
@@ -210,8 +230,8 @@ def client_request(recorder: Recorder, call: Call) -> Around:
 HOOKS = [
     Hook("vllm.entrypoints.llm", "LLM.generate", generate),
     Hook("vllm.entrypoints.llm", "LLM.chat", generate),
-    Hook("vllm.entrypoints.llm", "LLM.sleep", phase(names.SLEEP, "vllm", alone=True)),
-    Hook("vllm.entrypoints.llm", "LLM.wake_up", phase(names.WAKE, "vllm", alone=True)),
+    Hook("vllm.entrypoints.llm", "LLM.sleep", sleep),
+    Hook("vllm.entrypoints.llm", "LLM.wake_up", wake_up),
     Hook("vllm.v1.engine.async_llm", "AsyncLLM.generate", async_generate),
     Hook("vllm.v1.engine.async_llm", "AsyncLLM.sleep", phase(names.SLEEP, "vllm", alone=True)),
     Hook("vllm.v1.engine.async_llm", "AsyncLLM.wake_up", phase(names.WAKE, "vllm", alone=True)),

@@ -86,7 +86,8 @@ def backward(recorder: Recorder, call: Call) -> Around:
             if not is_grad:
                 state.settings.backward_began(recorder, span, root)
                 _check(recorder, "loss", loss)
-            with timed:
+            is_followed = recorder.timing.device.allocator is not None and not is_grad
+            with state.memory.backward(recorder, outputs) if is_followed else nullcontext(), timed:
                 yield None if span is outer else span
             state.work.backward_ended()
     finally:
@@ -129,7 +130,16 @@ def optimizer_span(recorder: Recorder, optimizer: Any) -> Iterator[Span]:
         finally:
             thread.is_in_update = was_inside
     recorder.detector.stepped(optimizer)
-    training.current.settings.optimizer_stepped(recorder)
+    _note_update(recorder)
+
+
+def _note_update(recorder: Recorder) -> None:
+    state, memory = training.current, recorder.session.memory
+    state.settings.optimizer_stepped(recorder)
+    if recorder.timing.device.allocator is not None:
+        state.memory.update_ended(recorder)
+    if memory.on_device.is_census_due or memory.on_host.is_census_due:
+        state.leaks.update_ended(recorder)
 
 
 def _takes_update(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -178,7 +188,7 @@ def optimizer_step(recorder: Recorder, call: Call) -> Around:
         yield span
         detector.stepped(optimizer)
         if span is not None:
-            training.current.settings.optimizer_stepped(recorder)
+            _note_update(recorder)
     finally:
         thread.is_in_optimizer, thread.is_in_update = before
 

@@ -4,6 +4,7 @@ It wraps Module.__call__, since global hooks make torch.compile warn and hooks o
 """
 
 import inspect
+from contextlib import AbstractContextManager, nullcontext
 from threading import get_ident
 from typing import Any
 
@@ -34,6 +35,8 @@ from otel_train.integrations.torch.calls import ModelCall
 from otel_train.integrations.torch.counter import TRANSFORMED
 from otel_train.integrations.torch.detours import COMPILED
 from otel_train.integrations.torch.layers.timer import running
+from otel_train.integrations.torch.memory import watch
+from otel_train.integrations.torch.memory.errors import accountant
 from otel_train.integrations.torch.state import thread, unobserved
 from otel_train.passive import contents, fields, is_a
 from otel_train.phases import ModelCalls, phases_where
@@ -54,6 +57,8 @@ _NO_WORK = phases_where(lambda phase: phase.model_calls is ModelCalls.IGNORED)
 _LOSSES = frozenset(
     id(kind) for kind in vars(torch.nn.modules.loss).values() if is_a(kind, type) and issubclass(kind, _Loss)
 )
+
+_NOT_WATCHED = nullcontext()
 
 _met: WeakMap[None] = WeakMap()
 
@@ -86,6 +91,8 @@ def install() -> None:
         is_observed = recorder is not None and recorder.backward is None and not recorder.steps.skips_detail
         timer = running.timer
         is_timed = timer is not None and timer.enter(self)
+        if (trail := watch.running.trail) is not None:
+            trail.enter(self, args)
         try:
             if is_observed and not (id(type(self)) in _LOSSES and not self._modules and torch.is_grad_enabled()):
                 return outermost(self, *args, **kwargs)
@@ -93,10 +100,13 @@ def install() -> None:
                 return self._call_impl(*args, **kwargs)  # All that the original would do, so that we add no frame.
             return original(self, *args, **kwargs)
         finally:
+            if trail is not None:
+                trail.leave(self)
             if timer is not None and is_timed:
                 timer.leave(self, args)
 
     training.begin(is_first=True)
+    watch.running.module_call = __call__.__code__
     hooks.adapt_to(torch)
     never_compiled(faults.report)
     patching.replace(torch.nn.Module, "__call__", __call__)
@@ -188,8 +198,13 @@ def model_call(recorder: Recorder, call: Call) -> Around:
     timer, trace = None, span.trace
     if learns and is_here and trace is not None and trace.step is not None and trace.step >= now.modules.due_at:
         timer = now.modules.timer_for(recorder, trace, is_counted=seen.counter is not None)
+    memory: AbstractContextManager[None] = _NOT_WATCHED
+    if recorder.timing.device.allocator is not None and is_here and thread.model_call is None:
+        accountant.observe(recorder)
+        workload = now.memory.workload_of(call, model, state.dtype)
+        memory = now.memory.model_call(recorder, call, workload, learns=learns and not is_evaluation)
     try:
-        with seen:
+        with seen, memory:
             if not is_evaluation and (measured is not None or thread.counter is not None):
                 seen.look_closely(call.instance, call.args[1:])
             if timer is None:

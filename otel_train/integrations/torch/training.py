@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from otel_train.counting.models import forget_models
 from otel_train.integrations.torch.layers.schedule import Schedule
 from otel_train.integrations.torch.learner import Learner
+from otel_train.integrations.torch.memory.leaks import LeakSearch
+from otel_train.integrations.torch.memory.watch import MemoryWatch
 from otel_train.integrations.torch.rollouts import Rollouts
 from otel_train.integrations.torch.settings import SlowSettings
 from otel_train.integrations.torch.work import Work
@@ -46,6 +48,8 @@ class TrainingState:
         self.rollouts = Rollouts()
         self.settings = SlowSettings()
         self.modules = Schedule()
+        self.memory = MemoryWatch()
+        self.leaks = LeakSearch()
         self.log = TrainerLog()
 
 
@@ -65,6 +69,7 @@ def led_by_trainer(recorder: Recorder, output_folder: str | None, about: Attribu
     global current
     outer = current if recorder.steps.trainers else None
     begin()
+    current.memory.trainer_began(about)
     try:
         with recorder.led_by_trainer(output_folder, about):
             yield

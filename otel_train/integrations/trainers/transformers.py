@@ -3,6 +3,7 @@
 import gc
 import sys
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from otel_train.integrations.hooks import Around, Call, detail, once, phase
 from otel_train.integrations.patching import Hook
 from otel_train.integrations.rl import trl
 from otel_train.integrations.torch import training
+from otel_train.integrations.torch.memory.errors import accountant
 from otel_train.integrations.torch.saving import load_checkpoint
 from otel_train.integrations.torch.state import thread, unobserved
 from otel_train.integrations.trainers import about, callbacks
@@ -29,6 +31,7 @@ _ONE_PASS_A_TOKEN = {
     "guidance_scale": 1,
     **dict.fromkeys(("assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens", "custom_generate")),
 }
+_DEFAULT_LENGTH = 20
 
 
 def _hook_trainer(recorder: Recorder, trainer: Any) -> AbstractContextManager[None]:
@@ -149,9 +152,25 @@ def generate(recorder: Recorder, call: Call) -> Around:
     with once(recorder, names.GENERATE, "transformers") as span, unobserved():
         if (options := _options_of(call)).get("use_cache") is False:
             span.set_attribute(names.SETTING, names.NO_CACHE)
+        if recorder.timing.device.allocator is not None and recorder.on_training_thread():
+            _note_memory(recorder, call, options)
         output = yield
         if span.trace is not None and (measure := _measure_generation(call, options, output, span.trace.read)):
             span.measure(measure)
+
+
+def _note_memory(recorder: Recorder, call: Call, options: dict[str, Any]) -> None:
+    """Note how large the generation may grow, in case it runs out of memory."""
+    memory, model = training.current.memory, model_of(call.instance)
+    accountant.observe(recorder)
+    workload = memory.workload_of(call, model, model.dtype() or "")
+    copies = max(options.get("num_return_sequences", 1), options.get("num_beams", 1))
+    if workload.is_tokens and not any(map(options.get, ("output_scores", "output_logits", "output_hidden_states"))):
+        new = options.get("max_new_tokens")
+        length = options.get("max_length", _DEFAULT_LENGTH) if new is None else workload.shape[1] + new
+        memory.call_without_gradients(recorder, replace(workload, generates=(copies, length)))
+    else:
+        memory.call_without_gradients(recorder, replace(workload, shape=()))
 
 
 def _options_of(call: Call) -> dict[str, Any]:

@@ -346,6 +346,8 @@ class Steps:
             attributes |= trace.device.memory()
             attributes[names.MEMORY_LIMIT] = trace.device.memory_limit
             attributes |= session.memory.reading()
+            if allocated := attributes.get(names.MEMORY_ALLOCATED):
+                session.memory.on_device.note(allocated, trace.device.memory_limit)
         except Exception as error:
             report("Reading memory", error)
         if attributes.get(names.HOST_MEMORY, 0) > self._hurried_at + _MUCH_MEMORY:

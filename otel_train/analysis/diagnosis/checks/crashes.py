@@ -7,7 +7,9 @@ from otel_train import names
 from otel_train.analysis.diagnosis.checks import kills
 from otel_train.analysis.diagnosis.checks.standstills import LastStep, at_state, with_line
 from otel_train.analysis.diagnosis.finding import Finding
-from otel_train.analysis.model.run import Launch
+from otel_train.analysis.model import memory
+from otel_train.analysis.model.run import Launch, RecordedRun
+from otel_train.record import memory_words
 from otel_train.record.blame import (
     ABSENT_ADVICE,
     at_line,
@@ -40,8 +42,10 @@ _WORKER_ADVICE: dict[str | None, str] = {
 class Ending:
     """Works out how the processes of one attempt came to their end."""
 
-    def __init__(self, launch: Launch, states: list[RankState], last_step: LastStep, world_size: int) -> None:
-        self._launch = launch
+    def __init__(
+        self, run: RecordedRun, launch: Launch, states: list[RankState], last_step: LastStep, world_size: int
+    ) -> None:
+        self._run, self._launch = run, launch
         self._states = states
         self._world_size = world_size
         self._crashes: dict[Process, Crash] = {}
@@ -64,12 +68,18 @@ class Ending:
         rest = f", and {ranks_in_words(also)} raised too" if also else self._victims(state)
         message = " ".join((crash.message or "").split())
         stack = "\n".join(filter(None, (crash.stack, message))) or None
+        error = memory.error_of(self._run, state.process, crash)
+        batch, explanation, advice = "", "", None
+        if error is not None:
+            what, batch = "ran out of memory", memory_words.on_batch(error.account)
+            explanation = f" {memory_words.explanation(error.account)}"
+            advice = memory_words.advice_in_words(error.account)
         if not state.is_outside_steps:
-            summary = f"Rank {state.rank} {what} {place_of(state)}{rest}."
-            return at_state("crash", summary, _advice(crash), state, stack, named=True)
+            summary = f"Rank {state.rank} {what} {place_of(state)}{batch}{rest}.{explanation}"
+            return at_state("crash", summary, advice or _advice(crash), state, stack, named=True)
         state = with_line(replace(state, stack=crash.stack, code=None), None)
-        summary = f"Rank {state.rank} {what} {place_of(state)}{at_line(state)}{rest}."
-        advice = _advice_before_a_step(crash) if state.is_starting else _advice(crash)
+        summary = f"Rank {state.rank} {what} {place_of(state)}{at_line(state)}{batch}{rest}.{explanation}"
+        advice = advice or (_advice_before_a_step(crash) if state.is_starting else _advice(crash))
         return replace(at_state("crash", summary, advice, state, stack, named=True), code=state.code)
 
     def stopped(self) -> Finding | None:
@@ -111,8 +121,8 @@ class Ending:
         how = f"was killed (signal: {signal})" if signal else "ended"
         summary = f"A DataLoader worker of rank {state.rank} {how} at step {state.step}{self._victims(state)}."
         advice = _WORKER_ADVICE.get(signal, "Run with num_workers=0 to see what the data set's code does.")
-        if signal == "Killed" and (memory := kills.memory_advice(self._launch, [state])):
-            advice = f"{memory} Look for a cache that grows in the data set, or use fewer workers."
+        if signal == "Killed" and (near_limit := kills.memory_advice(self._launch, [state])):
+            advice = f"{near_limit} Look for a cache that grows in the data set, or use fewer workers."
         return Finding("crash", summary, advice, rank=state.rank, step=state.step, phase=names.DATA)
 
     def _exited(self, state: RankState, exited: list[RankState]) -> Finding:
@@ -189,7 +199,7 @@ def _advice_before_a_step(crash: Crash) -> str:
 
 def _advice(crash: Crash) -> str:
     if is_out_of_memory(crash):
-        return "Lower the batch size or the sequence length, or turn on gradient checkpointing."
+        return "The record does not show what would fit. A smaller batch helps only if activations hold the memory."
     if crash.type.endswith("AcceleratorError"):
         return "A device reports its errors late, so the kernel at fault may have been queued earlier."
     if crash.message:

@@ -23,7 +23,7 @@ def find(run: RecordedRun, launch: Launch, states: list[RankState], last_step: L
     def ending(culprit: RankState) -> Finding | None:
         group = [state for state in states if state.process.process_group == culprit.process.process_group]
         peers = [state for state in group if state.process != culprit.process and state.exit != FINISHED]
-        found = crashes.Ending(launch, [culprit, *peers], last_step, 0)
+        found = crashes.Ending(run, launch, [culprit, *peers], last_step, 0)
         return _with_role(found.raised() or found.stopped(), culprit, states)
 
     failed = [state for state in states if state.exit == FAILED]

@@ -12,10 +12,13 @@ from otel_train.analysis.model.run import RecordedRun
 from otel_train.analysis.model.step_history import Array, StepHistory
 from otel_train.record.blame import ranks_in_words
 from otel_train.record.history import DEVICE_MEMORY, HOST_MEMORY, SECONDS, WORKER_MEMORY
+from otel_train.record.memory_words import KEPT_GRAPHS, KEPT_TENSORS, tensors_in_words
 
 _FEWEST = 6  # Readings.
 _MIN_BYTES = 64e6
+_OF_DEVICE = 0.1  # On a small device, this share of it is enough.
 _MIN_GROWTH = 0.05
+_EXPLAINED = 0.5  # The share of the growth that tensors must come to, to be named as its cause.
 _KEPT_TENSORS = "Look for tensors that are kept from step to step, as when a loss is summed without detach() or item()."
 _KINDS = {
     HOST_MEMORY: ("The host memory of {}", f"{_KEPT_TENSORS} Or for a list or a cache that only grows."),
@@ -45,7 +48,8 @@ def find(run: RecordedRun, stops: list[Stop]) -> tuple[list[Finding], list[Findi
 def _of_role(run: RecordedRun, stops: list[Stop]) -> Iterator[Finding]:
     """Yield one role's leaks, and replace each of the `stops` that one of them explains."""
     for column, (subject, remedy) in _KINDS.items():
-        leaks = [leak for history in run.measured.histories if (leak := _leak_in(history, column))]
+        least = min(_MIN_BYTES, _OF_DEVICE * _device_limit(run)) if column == DEVICE_MEMORY else _MIN_BYTES
+        leaks = [leak for history in run.measured.histories if (leak := _leak_in(history, column, least))]
         if not leaks:
             continue
         worst = max(leaks, key=lambda leak: leak.rate)
@@ -54,6 +58,7 @@ def _of_role(run: RecordedRun, stops: list[Stop]) -> Iterator[Finding]:
             f"{subject.format(ranks_in_words(ranks))} grows by {'up to ' if len(ranks) > 1 else ''}"
             f"{size(worst.rate)} a step, from {size(worst.first)} to {size(worst.last)}"
         )
+        holders, remedy = _holders(run, column, worst) or ("", remedy)
         limit, steps_left = _room(run, column, worst, leaks)
         outlook = ""
         if limit is not None:
@@ -62,23 +67,46 @@ def _of_role(run: RecordedRun, stops: list[Stop]) -> Iterator[Finding]:
         is_much = worst.last >= 1.5 * worst.first or steps_left * worst.rate < worst.last / 4
         for index, stop in enumerate(stops):
             crash, may_follow = stop.finding, stop.ran_out_of_memory or (stop.was_killed and column != DEVICE_MEMORY)
-            if is_much and may_follow and crash.launch == run.launch.id and crash.rank in (*ranks, None):
+            if not (may_follow and crash.launch == run.launch.id and crash.rank in (*ranks, None)):
+                continue
+            if stop.error is not None:  # Its account says what held the memory.
+                outlook = ""
+            elif is_much:
                 summary = f"{crash.summary} Most likely a leak is the cause: {grows[0].lower()}{grows[1:]}."
                 stops[index], outlook = stop._replace(finding=replace(crash, summary=summary, advice=remedy)), ""
         rank = next(iter(ranks)) if len(ranks) == 1 else None
-        yield Finding("leak", f"{grows}.{outlook}", remedy, rank=rank, role=run.role)
+        yield Finding("leak", f"{grows}.{holders}{outlook}", remedy, rank=rank, role=run.role)
 
 
-def _leak_in(history: StepHistory, column: str) -> _Leak | None:
+def _device_limit(run: RecordedRun) -> float:
+    return min((rank.memory.device_limit or np.inf for rank in run.rank_steps[-1:]), default=np.inf)
+
+
+def _holders(run: RecordedRun, column: str, leak: _Leak) -> tuple[str, str] | None:
+    """Return the sentence on what the latest census found to grow, and the advice for that. Otherwise return None."""
+    ranks = (rank for step in reversed(run.measured.steps) for rank in step.everyone)
+    own = ((rank.number, rank.memory.growth) for rank in ranks if rank.process == leak.history.process)
+    step, growth = next(((n, one) for n, one in own if one and one.is_host == (column == HOST_MEMORY)), (0, None))
+    if growth is None or column == WORKER_MEMORY:
+        return None
+    if sum(tensors.bytes for tensors in growth.tensors) < _EXPLAINED * growth.bytes:
+        where = "Look for a list or a cache of other objects that only grows, or for a leak in native code."
+        return " The tensors that Python can reach explain little of it.", where if growth.is_host else _KEPT_TENSORS
+    named = [tensors for tensors in growth.tensors[:2] if tensors.bytes >= growth.tensors[0].bytes / 4]
+    advice = KEPT_GRAPHS if named[0].kind == "activations" else KEPT_TENSORS
+    return f" By step {step:,} it kept {'; and '.join(map(tensors_in_words, named))}.", advice
+
+
+def _leak_in(history: StepHistory, column: str, least: float) -> _Leak | None:
     is_read = ~np.isnan(history[column]) & (np.arange(len(history)) > 0)
     steps, held = (history.counts.cumsum() - history.counts)[is_read], history[column][is_read]
     for skipped in (len(held) // 8, len(held) // 2):  # It may begin late.
-        if (rate := _steady_rise(steps[skipped:], held[skipped:])) is not None:
+        if (rate := _steady_rise(steps[skipped:], held[skipped:], least)) is not None:
             return _Leak(rate, float(held[0]), float(held[-1]), history)
     return None
 
 
-def _steady_rise(steps: Array, held: Array) -> float | None:
+def _steady_rise(steps: Array, held: Array, least: float) -> float | None:
     """Return the bytes gained a step if they still rise at the end, going by the lowest reading of each stretch."""
     if len(held) < _FEWEST:
         return None
@@ -90,7 +118,7 @@ def _steady_rise(steps: Array, held: Array) -> float | None:
     is_rising = rates >= rate / 3
     last = held[stretches[-1]]
     goes_on = is_rising[-1] and last[len(last) // 2 :].min() > last.min()
-    is_large = growth >= max(_MIN_BYTES, _MIN_GROWTH * held[lowest[0]])
+    is_large = growth >= max(least, _MIN_GROWTH * held[lowest[0]])
     return float(rate) if is_large and goes_on and is_rising.mean() >= 0.7 else None
 
 

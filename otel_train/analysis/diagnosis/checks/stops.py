@@ -9,7 +9,8 @@ from otel_train import names
 from otel_train.analysis.diagnosis.checks import crashes, group_stops, hangs, interruptions
 from otel_train.analysis.diagnosis.checks.standstills import NOTABLE, LastStep, before_the_end
 from otel_train.analysis.diagnosis.finding import Finding, duration
-from otel_train.analysis.model.run import Launch, RecordedRun
+from otel_train.analysis.model import memory
+from otel_train.analysis.model.run import Launch, OutOfMemory, RecordedRun
 from otel_train.record.blame import at_fault, open_part
 from otel_train.record.process import Process
 from otel_train.record.spans import SpanData
@@ -39,6 +40,7 @@ class Stop(NamedTuple):
     finding: Finding
     ran_out_of_memory: bool
     was_killed: bool  # The rank or its DataLoader worker was, or no rank that left a record explains the end.
+    error: OutOfMemory | None = None  # The one that it was, if that has an account.
 
 
 class _Attempt(NamedTuple):
@@ -95,24 +97,29 @@ def _attempts(run: RecordedRun, launch: Launch) -> dict[int, _Attempt]:
     attempts = {}
     for restart, states in sorted(by_restart.items()):
         finding = _stop(run, launch, states, last_step)
-        stop = _with_facts(finding, states, last_step) if finding else None
+        stop = _with_facts(run, finding, states, last_step) if finding else None
         attempts[restart] = _Attempt([before_the_end(run, s, last_step(s.process)) for s in states], stop)
     return attempts
 
 
-def _with_facts(finding: Finding, states: list[RankState], last_step: LastStep) -> Stop:
+def _with_facts(run: RecordedRun, finding: Finding, states: list[RankState], last_step: LastStep) -> Stop:
     if finding.kind != "crash":
         return Stop(finding, ran_out_of_memory=False, was_killed=False)
     blamed = [state for state in states if state.rank == finding.rank and finding.role in (None, state.process.role)]
-    errors = [crashes.crash_of(state, last_step(state.process)) for state in blamed if state.exit == FAILED]
-    was_killed = not blamed or any(state.was_killed for state in blamed) or any(map(crashes.worker_signal, errors))
-    return Stop(finding, any(map(crashes.is_out_of_memory, errors)), was_killed)
+    errors = {
+        state.process: crashes.crash_of(state, last_step(state.process)) for state in blamed if state.exit == FAILED
+    }
+    was_killed = (
+        not blamed or any(state.was_killed for state in blamed) or any(map(crashes.worker_signal, errors.values()))
+    )
+    accounted = next(filter(None, (memory.error_of(run, process, crash) for process, crash in errors.items())), None)
+    return Stop(finding, any(map(crashes.is_out_of_memory, errors.values())), was_killed, accounted)
 
 
 def _stop(run: RecordedRun, launch: Launch, states: list[RankState], last_step: LastStep) -> Finding | None:
     if len({state.process.process_group for state in states}) > 1:
         return group_stops.find(run, launch, states, last_step)
-    ending = crashes.Ending(launch, states, last_step, launch.world_size)
+    ending = crashes.Ending(run, launch, states, last_step, launch.world_size)
     found = ending.raised() or hangs.find(run, states, last_step) or interruptions.find(run, launch, states, last_step)
     if found is None and (found := ending.stopped()) is not None:
         for state in (state for state in states if state.rank == found.rank):

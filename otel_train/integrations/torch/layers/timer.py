@@ -6,7 +6,6 @@ module that is called during backward is being recomputed.
 """
 
 import contextlib
-import sys
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -178,7 +177,7 @@ class ModuleTimer:
     def _hook_nodes(self, owners: Owners, outputs: Sequence[Any], handles: list[Any]) -> None:
         """Hook each node that has another owner than the node which runs before it, and add the hooks' handles."""
         makers = self._makers[get_ident()]
-        if _compiles_autograd():  # It would compile the pass anew, with our hooks in it.
+        if graph.compiles_backward():
             self._stamped.why_not = _COMPILED_AUTOGRAD
             return
         if len(nodes := graph.nodes_behind(outputs)) > graph.MAX_NODES:
@@ -261,7 +260,3 @@ def _hook_first(node: Any, hook: Callable[[object], None]) -> Any:
     for key in list(hooks)[:-1]:
         hooks[key] = hooks.pop(key)
     return handle
-
-
-def _compiles_autograd() -> bool:
-    return bool(getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False))

@@ -1,0 +1,216 @@
+"""Takes the census when torch runs out of memory, and says on stderr what it shows.
+
+CUDA's allocator calls an observer before anything is unwound. On any other backend, the census is taken when the error
+first reaches us, and its traceback still holds most of the tensors. Nothing here keeps the error or a frame.
+"""
+
+import re
+import sys
+import traceback
+from dataclasses import replace
+from types import FrameType
+from typing import Any
+
+import torch
+
+from otel_train import faults, names
+from otel_train.clock import clock
+from otel_train.counting.graph import with_collector_paused
+from otel_train.counting.models import model_with_layers
+from otel_train.devices import backends
+from otel_train.devices.allocator import Allocator
+from otel_train.integrations import patching
+from otel_train.integrations.hooks import Call
+from otel_train.integrations.torch import training
+from otel_train.integrations.torch.memory import watch
+from otel_train.integrations.torch.state import thread
+from otel_train.memory import at_error, heap
+from otel_train.memory.census import Census
+from otel_train.memory.needs import Situation
+from otel_train.memory.workload import Workload
+from otel_train.record import memory_words, tables
+from otel_train.record.memory import Account
+from otel_train.tape import errors
+from otel_train.tracing import current
+from otel_train.tracing.dynamo import never_compiled
+from otel_train.tracing.recorder import Recorder
+
+HOOKS: list[patching.Hook] = []
+
+_ON_HOST = re.compile(r"alloc_cpu.*allocate (\d+) bytes", re.DOTALL)
+_ON_DEVICE = re.compile(r"out of memory.*?Tried to allocate ([\d.]+) (bytes|[KMG]i?B)", re.DOTALL)
+_UNITS = {"b": 1, "K": 2**10, "M": 2**20, "G": 2**30}
+_FREE_SECONDS, _MOST_SHARE = 3.0, 0.01  # For a program that runs out of memory again and again, and goes on.
+_SITE = "Accounting for memory"
+
+
+class Accountant:
+    """Draws up one account for each error, however many spans that passes through."""
+
+    def __init__(self) -> None:
+        self._observed: Account | None = None  # By the observer, for an error that has yet to reach us.
+        self._latest: tuple[tuple[int, str], Account | None] | None = None  # With what tells its error from others.
+        self._said: Account | None = None
+        self._began, self._spent = clock.seconds(), 0.0
+        self._is_observing = False
+
+    def observe(self, recorder: Recorder) -> None:
+        """Attach the observer, unless that would initialise CUDA. It can never be removed."""
+        attach = getattr(torch._C, "_cuda_attach_out_of_memory_observer", None)
+        is_safe = not self._is_observing and (
+            recorder.timing.device.type == "cuda" or not torch.backends.cuda.is_built()
+        )
+        if attach is not None and is_safe:
+            self._is_observing = True
+            attach(self._allocation_failed)
+
+    @never_compiled
+    def _allocation_failed(self, index: int, requested: int, *_: int) -> None:
+        """Take the census. An error that this raised would replace the program's."""
+        self._observed = self._latest = None
+        with faults.contained(_SITE):
+            if (recorder := current.recorder) is not None and recorder.timing.device.index in (None, index):
+                frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+                self._observed = self._account(recorder, frames, requested, is_host=False, is_fatal=False)
+
+    @never_compiled
+    def explain(self, error: BaseException, *, is_fatal: bool) -> str | None:
+        """Return the account of this error as JSON, or None unless it is torch running out of memory."""
+        if (recorder := current.recorder) is None or type(error) not in _ERRORS:
+            return None
+        with faults.contained(_SITE):
+            message = str(error)
+            if self._latest is None or self._latest[0] != (id(error), message) or (is_fatal and not self._latest[1]):
+                self._latest = (id(error), message), self._account_of(recorder, error, message, is_fatal=is_fatal)
+            if (account := self._latest[1]) is not None:
+                if account is not self._said and (is_fatal or self._said is None):
+                    self._say(recorder, account)
+                return tables.encode(account)
+        return None
+
+    def _account_of(self, recorder: Recorder, error: BaseException, message: str, *, is_fatal: bool) -> Account | None:
+        on_host, on_device = _ON_HOST.search(message), _ON_DEVICE.search(message)
+        if on_device and self._observed is not None:
+            observed, self._observed = self._observed, None
+            return observed
+        if on_device:
+            requested = round(float(on_device[1]) * _UNITS[on_device[2][0]])
+        elif on_host:
+            requested = int(on_host[1])
+        else:
+            return None
+        unwound = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        frames = [*reversed(unwound), *(frame for frame, _ in traceback.walk_stack(sys._getframe(1)))]
+        return self._account(recorder, list(dict.fromkeys(frames)), requested, is_host=not on_device, is_fatal=is_fatal)
+
+    def _account(
+        self, recorder: Recorder, frames: list[FrameType], requested: int, *, is_host: bool, is_fatal: bool
+    ) -> Account | None:
+        """Return the account, or None if there is no time for another. `frames` are innermost first."""
+        began = clock.seconds()
+        if not is_fatal and self._spent > _FREE_SECONDS + _MOST_SHARE * (began - self._began):
+            return None
+        try:
+            with torch._C.DisableTorchFunction():
+                return with_collector_paused(_draw_up, recorder, frames, requested, is_host)
+        except MemoryError:  # The host has too little left even for the census.
+            return None
+        finally:
+            self._spent += clock.seconds() - began
+            if (open_pass := training.current.memory.open_pass) is not None:
+                open_pass.has_failed = True
+
+    def _say(self, recorder: Recorder, account: Account) -> None:
+        self._said, process, trace = account, recorder.session.process, recorder.steps.trace
+        who = f"Rank {process.rank}" if process is not None and process.world_size > 1 else "This process"
+        where = f" in {account.phase}" if account.phase else ""
+        where += f" at step {trace.step}" if trace is not None and trace.step is not None else ""
+        summary = f"{who} ran out of memory{where}{memory_words.on_batch(account)}. {memory_words.explanation(account)}"
+        faults.say(f"{summary} {memory_words.advice_in_words(account) or ''}".rstrip())
+
+
+_ERRORS = (torch.OutOfMemoryError, RuntimeError)
+accountant = Accountant()
+
+
+def _draw_up(recorder: Recorder, frames: list[FrameType], requested: int, is_host: bool) -> Account | None:
+    memory, device = training.current.memory, recorder.timing.device
+    kind, place, allocator = device.type, device.place(), device.allocator
+    if allocator is None and not is_host:  # No step has begun, so the device has yet to be chosen.
+        kind = (recorder.settings.device or backends.in_use()).partition(":")[0]
+        place, allocator = torch.device(kind), Allocator.of(backends.module_of(kind), None)
+    situation = _situation(recorder, frames, requested)
+    rise = recorder.session.memory.on_host if is_host else recorder.session.memory.on_device
+    history = at_error.History(memory.updates, memory.batches, memory.largest_batch, frames=frames)
+    if is_host:
+        census = Census(torch.device("cpu"), memory.first_node)
+        history.updates, history.is_growing = recorder.steps.updates, rise.accounts_for(census.by_kind().total())
+        return at_error.of_host(census, situation, history)
+    if allocator is None:
+        return None
+    census, allocated = Census(place, memory.first_node, watch.asleep), allocator.read().allocated
+    history.is_growing = rise.accounts_for(allocated - census.given_back)
+    if situation.phase in (names.EVAL, names.GENERATE) and memory.levels:
+        history.kept_in_evaluation = memory.levels[-1] - memory.levels[0]
+    return at_error.of_device(census, situation, history, allocator.space(census.given_back), allocated)
+
+
+def _situation(recorder: Recorder, frames: list[FrameType], requested: int) -> Situation:
+    memory, steps = training.current.memory, recorder.steps
+    calls = [heap.variables_of(frame) for frame in frames if frame.f_code is watch.running.module_call]
+    running = [call["self"] for call in calls if "self" in call]
+    situation = Situation(_phase(recorder, frames, in_model=bool(running)), requested, running=set(map(id, running)))
+    situation.watched, situation.has_stepped, situation.overlaps = memory.watched, memory.updates > 0, memory.overlaps
+    is_seen = steps.trace is None or not steps.trace.lacks_detail  # Otherwise what the watch knows is out of date.
+    if is_seen and situation.is_training:
+        situation.workload = memory.trained
+        if (open_pass := memory.open_pass) is not None:
+            situation.start, situation.trail = open_pass.start, open_pass.trail
+    elif is_seen and memory.call is not None and (running or situation.phase is not None):
+        situation.workload, situation.start = memory.call
+    if situation.workload is None and running and situation.phase != names.BACKWARD:
+        situation.workload = _workload_in(calls[-1])
+    if situation.workload is not None and situation.workload.model.module() is None:
+        situation.workload = None
+    return replace(situation, watched=None) if situation.watched and not situation.watched.workload.shape else situation
+
+
+def _workload_in(variables: dict[str, Any]) -> Workload | None:
+    """Return the workload of a module's call that no hook has seen, from the variables of its frame."""
+    module = variables["self"]
+    if (model := model_with_layers(module)) is None or (dtype := model.dtype()) is None:
+        return None
+    call = Call(module, (module, *variables["args"]), variables["kwargs"], 0)
+    return training.current.memory.workload_of(call, model, dtype)
+
+
+def _phase(recorder: Recorder, frames: list[FrameType], *, in_model: bool) -> str | None:
+    """Return which of the five phases that use memory in ways of their own the error is in, if any."""
+    spans, span = [], recorder.current()
+    while span is not None:
+        spans.append(span)
+        span = span.parent
+    phases = {names.EVAL if names.EVALUATION in (span.given or ()) else span.phase for span in spans}
+    places = {(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in frames}
+    if torch._C._current_graph_task_id() != -1 or ("torch.autograd.graph", "_engine_run_backward") in places:
+        return names.BACKWARD
+    for phase in (names.EVAL, names.GENERATE, names.BACKWARD):
+        if phase in phases:
+            return phase
+    now = training.current
+    if (
+        names.OPTIMIZER in phases
+        or thread.is_in_update
+        or (("torch.optim.optimizer", "wrapper") in places and not in_model)
+    ):
+        return names.OPTIMIZER
+    is_plain_loop = recorder.in_training() and not recorder.steps.trainers and now.learner.model is not None
+    if is_plain_loop and now.memory.open_pass is None and now.learner.is_evaluating():
+        return names.EVAL
+    if now.memory.call is not None and (in_model or names.LOGPROBS in phases):
+        return names.LOGPROBS
+    return names.FORWARD if now.memory.open_pass is not None or (in_model and recorder.in_training()) else None
+
+
+def install() -> None:
+    patching.replace(errors, "explain_memory", accountant.explain)

@@ -1,0 +1,135 @@
+"""Draws up the account of an out-of-memory error, from a census and from what was seen before it."""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from types import FrameType
+
+import torch
+
+from otel_train import names
+from otel_train.devices.allocator import Space
+from otel_train.memory import kept
+from otel_train.memory.census import Census
+from otel_train.memory.kept import Baseline, Likeness
+from otel_train.memory.needs import Needs, Situation
+from otel_train.memory.passes import adding_up_to, hidden_in_forward
+from otel_train.record.memory import Account, Advice, Batch, Difference, Kind, Remedy, Tensors
+
+_LARGER = 1.1  # A batch is larger than those before it from this factor on.
+_PILE = 0.1  # Of what is allocated, from which kept tensors are worth naming.
+_MANY = 8
+
+
+@dataclass
+class History:
+    """What came before the error in this training."""
+
+    updates: int = 0
+    batches: Collection[Batch] = ()  # The latest ones that were trained on.
+    largest_batch: int = 0  # In elements.
+    is_growing: bool = False  # Whether the memory has been rising from step to step.
+    kept_in_evaluation: int | None = None  # The rise over this evaluation's calls. It is None if unknown.
+    frames: list[FrameType] = field(default_factory=list)
+
+
+def of_device(census: Census, situation: Situation, history: History, space: Space, allocated: int) -> Account:
+    """Return the account of an accelerator, which has `allocated` bytes by torch's count."""
+    kinds = _kinds(census, situation, history, allocated)
+    account = _described(situation, history, kinds)
+    account.limit, account.usable, account.outside = space.limit, space.usable, space.outside
+    account.fragmented = None if space.reserved is None else max(space.reserved - account.allocated, 0)
+    is_piling = account.difference == "growth" or (history.kept_in_evaluation or 0) >= _PILE * account.allocated
+    if is_piling:
+        baseline = situation.watched.baseline if situation.watched else Baseline()
+        account.kept = _largest_pile(census, baseline, history, account)
+    if account.kept is not None:
+        account.advice = _stop_keeping(account.kept)
+    elif account.usable and not is_piling:
+        account.advice = Needs(census, situation, account).advice()
+    return account
+
+
+def of_host(census: Census, situation: Situation, history: History) -> Account:
+    """Return the account of the host's tensors. With no allocator to say how much room there is, it names no batch."""
+    found = census.by_kind()
+    account = _described(situation, history, adding_up_to(found.total(), found, rest="other"))
+    account.is_host = True
+    if account.difference in ("evaluation", "growth"):
+        pile, batch = _largest_pile(census, Baseline(), history, account), account.batch
+        if pile is not None and pile.bytes >= account.allocated / 2:
+            has_more_rows = batch is not None and len(pile.shape) > 2 and (pile.shape[0] or 0) > batch.rows
+            if pile.count >= _MANY or (pile.kind == "logits" and (has_more_rows or not situation.running)):
+                account.kept, account.advice = pile, _stop_keeping(pile)
+    return account
+
+
+def _largest_pile(census: Census, baseline: Baseline, history: History, account: Account) -> Tensors | None:
+    return next(iter(kept.piles(census.blocks, baseline, history.frames, _PILE * account.allocated / 2)), None)
+
+
+def _stop_keeping(pile: Tensors) -> Advice:
+    return Advice(remedies=(Remedy("stop_keeping", pile.bytes, is_enough=True),))
+
+
+def _described(situation: Situation, history: History, kinds: dict[Kind, int]) -> Account:
+    batch = situation.workload.batch if situation.workload else None
+    by_size = sorted(history.batches, key=lambda one: one.size)
+    return Account(
+        "error",
+        kinds,
+        situation.phase,
+        batch=batch,
+        requested=situation.requested or None,
+        usual_batch=by_size[len(by_size) // 2] if by_size and situation.is_training else None,
+        difference=_difference(situation, history, batch, has_state=kinds["optimizer"] > 0),
+    )
+
+
+def _difference(situation: Situation, history: History, batch: Batch | None, *, has_state: bool) -> Difference | None:
+    is_larger = batch is not None and 0 < _LARGER * history.largest_batch < batch.size
+    if history.is_growing and not (is_larger and situation.is_training):
+        return "growth"
+    if situation.phase in (names.EVAL, names.GENERATE):
+        return "evaluation" if situation.phase == names.EVAL else "rollout"
+    if situation.phase == names.OPTIMIZER:
+        return None if history.updates else "first_update"
+    if not situation.is_training:
+        return None
+    if is_larger:
+        return "larger_batch"
+    return "first_step" if not history.updates else "second_step" if history.updates == 1 and has_state else None
+
+
+def _kinds(census: Census, situation: Situation, history: History, allocated: int) -> dict[Kind, int]:
+    """Return the census's kinds, with what it has not found put down to what was running."""
+    kinds, total, watched = census.by_kind(), allocated - census.given_back, situation.watched
+    if situation.phase == names.FORWARD:
+        kinds["other"] += hidden_in_forward(census, situation.start, allocated)[0]
+        return adding_up_to(total, kinds, rest="activations")
+    if situation.phase not in (names.BACKWARD, names.OPTIMIZER):
+        return adding_up_to(total, kinds, rest="other")
+    if watched is not None:
+        kinds["other"] += min(watched.hidden, max(total - kinds.total(), 0))
+        if not history.is_growing:
+            is_recomputed = situation.phase == names.BACKWARD and watched.footprint.recomputed > 0
+            new = _beyond(census, watched.baseline)
+            kinds.update({"other": -new, "activations" if is_recomputed else "temporary": new})
+    kinds["logits"] += min(_incoming_logits(census), max(total - kinds.total(), 0))
+    return adding_up_to(total, kinds, rest="temporary")
+
+
+def _beyond(census: Census, baseline: Baseline) -> int:
+    """Return the bytes of the tensors with no owner that an ordinary pass did not have. Torch has just made those."""
+    sizes = Counter[Likeness]()
+    for block in census.blocks.values():
+        sizes[Likeness.of(block)] += block.size if block.kind == "other" else 0
+    return (sizes - baseline.sizes).total()
+
+
+def _incoming_logits(census: Census) -> int:
+    """Return the bytes of the gradient that autograd's running node was given, if that is as wide as the logits."""
+    node = torch._C._current_autograd_node()
+    incoming = () if node is None else node._input_metadata
+    wide = [one for one in incoming if not one.is_nested_tensor and census.is_wide(one.shape)]
+    return sum(torch.Size(one.shape).numel() * one.dtype.itemsize for one in wide)
