@@ -307,6 +307,7 @@ def rollouts() -> list[Any]:
 def ranks() -> list[Any]:
     own, wait = rank_time("own"), rank_time("wait")
     peak = f"max by ({PROCESS}) (last_over_time({series('device_memory_bytes', kind='peak')}[$window]))"
+    retries = f"increase({series('device_allocation_retries_total')}[$window])"
     by_phase = per_step(
         rate(f"{PHASE}_sum", f"{PROCESS}, train_phase").replace('"$rank"', '"$rank", train_phase!="wait"')
     )
@@ -342,9 +343,7 @@ def ranks() -> list[Any]:
             "Allocator retries",
             f"How often the cache was emptied to make room, on the {WORST} worst ranks. It comes before running out.",
             "short",
-            {
-                WHO: f"topk({WORST}, sum by ({PROCESS}) (increase({series('device_allocation_retries_total')}[$window])))"
-            },
+            {WHO: f"topk({WORST}, sum by ({PROCESS}) ({retries}))"},
         ),
         lines(
             "Power across ranks", f"What each device draws. {ABOUT_NVML}", "watt", spread(series("device_power_watts"))

@@ -31,7 +31,7 @@ def holder_of(first: Any, second: Any, frames: list[FrameType]) -> str | None:
     level = [first, second]
     for _ in range(_MAX_LEVELS):
         for value in level:
-            if reaches[id(value)] == _BOTH and (name := variables.get(id(value)) or _attribute(value, reaches, frames)):
+            if reaches[id(value)] == _BOTH and (name := _attribute(value, reaches, frames) or variables.get(id(value))):
                 return name
         level = _referrers(level, reaches)
     return None

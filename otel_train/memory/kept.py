@@ -61,6 +61,10 @@ def _described(members: dict[int, Block], before: Baseline, frames: list[FrameTy
     new = [block for key, block in members.items() if key not in before.keys] or blocks
     lengths = zip(*{block.shape for block in blocks}, strict=True)
     shape = tuple(dimension[0] if len(set(dimension)) == 1 else None for dimension in lengths)
+    # One tensor may have them all in its graph. Otherwise two stand for the rest.
+    commonest, count = Counter(id(block.owner) for block in new).most_common(1)[0]
+    if 2 * count >= len(new) > 2:
+        new = [block for block in new if id(block.owner) == commonest]
     holder = holder_of(new[(len(new) - 1) // 3].owner, new[(len(new) - 1) * 2 // 3].owner, frames)
     return Tensors(blocks[0].kind, blocks[0].dtype, shape, len(blocks), sum(block.size for block in blocks), holder)
 

@@ -121,7 +121,7 @@ class Needs:
             footprint=_scaled(watched, workload) if watched else self._of_first_pass(workload),
             reserve=reserve,
             overlaps=situation.overlaps or is_uneven,
-            blocks=_blocks(workload.model.module()),
+            blocks=0 if workload.model.convolves else _blocks(workload.model.module()),
         )
 
     def _of_first_pass(self, workload: Workload) -> Footprint:

@@ -38,8 +38,6 @@ _KEPT_OUTPUTS = (
     "Reduce each batch's outputs at once, or move them to the host. Transformers' Trainer has "
     "preprocess_logits_for_metrics and eval_accumulation_steps for that."
 )
-KEPT_TENSORS = "Stop keeping them, or keep only a number, with item()."
-KEPT_GRAPHS = "A tensor that is kept without detach() or item() keeps its step's activations alive."
 _LEAST_SHARE = 0.005  # Of the device, for a kind to be listed.
 
 
@@ -97,19 +95,25 @@ def tensors_in_words(tensors: Tensors) -> str:
     return f"{what} of {shape} ({in_units(tensors.bytes)}{kind}){holder}"
 
 
+def on_keeping(tensors: Tensors) -> str:
+    if tensors.kind == "activations":
+        return "A tensor that is kept without detach() or item() keeps its step's activations alive."
+    return "Keep only the latest few, or only a number for each step."
+
+
 def advice_in_words(account: Account) -> str | None:
     """Return what to do, or None if the account has nothing to say of that."""
     if (advice := account.advice) is None:
         return None
     if account.kept is not None and any(remedy.change == "stop_keeping" for remedy in advice.remedies):
-        has_graph = account.kept.kind == "activations"
-        how = _KEPT_OUTPUTS if account.difference == "evaluation" else KEPT_GRAPHS if has_graph else KEPT_TENSORS
-        return f"No batch size cures this, since they go on piling up. {how}"
+        if account.difference != "growth":
+            return f"No batch size cures this, since they pile up over the whole evaluation. {_KEPT_OUTPUTS}"
+        return f"A smaller batch would only put this off. {on_keeping(account.kept)}"
     enough = [_CHANGES[remedy.change] for remedy in advice.remedies if remedy.is_enough]
     is_too_long = account.difference == "larger_batch" or not advice.batch
     enough[:0] = [f"a cut at {advice.length:,} tokens"] if advice.length and is_too_long else []
     if advice.batch:
-        others = f" The present one fits with {', or with '.join(enough)}." if enough else ""
+        others = f" The present batch fits with {', or with '.join(enough)}." if enough else ""
         return f"{_fitting_batch(account, advice)}{others}"
     verdict = _without_batch(account, advice)
     if enough:

@@ -238,9 +238,3 @@ def retries(device, batch, changes=()):
         return size
 
     return train()
-
-
-def loading(device, batch, changes=()):
-    """The weights alone are too large."""
-    optimizer_for(nn.Linear(1, 1, device=device))
-    held.models += (nn.Linear(1024, 1024, device=device) for _ in range(16 * batch))

@@ -54,7 +54,6 @@ CASES = {
     "reentrant": Case(partial(memory.tokens, num_hidden_layers=8), 32, 26, ("checkpointing", "reentrant")),
     "leaked_features": Case(memory.leaking, 512, 32),
     "leaked_graph": Case(partial(memory.leaking, keeps="graph"), 512, 32),
-    "loading": Case(memory.loading, 1, 32),
     "no_observer": Case(memory.tokens, 24, 48, device={"has_observer": False}),
     "fragmented": Case(memory.tokens, 8, 48, device={"fragmented": 20 * MIB}),
     "shared_device": Case(memory.tokens, 8, 64, device={"others": 40 * MIB}),

@@ -69,7 +69,9 @@ def _usage(steps: list[RankStep], failed: set[int | None]) -> Usage:
     watched = [(step.number, account) for step in steps if (account := step.memory.account) and account.at == "peak"]
     settled = sorted(watched[1:] or watched, key=lambda pair: pair[1].allocated)  # The first has no optimizer's state.
     number, typical = settled[len(settled) // 2] if settled else (None, None)
-    levels = [account.allocated for _, account in watched] or [0.0 if failed else steps[0].memory.peak or 0.0]
+    levels: list[float] = [account.allocated for _, account in watched] or [
+        0.0 if failed else steps[0].memory.peak or 0.0
+    ]
     retries = {}
     for before, step in pairwise(steps):
         if (

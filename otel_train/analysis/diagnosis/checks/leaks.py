@@ -12,7 +12,7 @@ from otel_train.analysis.model.run import RecordedRun
 from otel_train.analysis.model.step_history import Array, StepHistory
 from otel_train.record.blame import ranks_in_words
 from otel_train.record.history import DEVICE_MEMORY, HOST_MEMORY, SECONDS, WORKER_MEMORY
-from otel_train.record.memory_words import KEPT_GRAPHS, KEPT_TENSORS, tensors_in_words
+from otel_train.record.memory_words import on_keeping, tensors_in_words
 
 _FEWEST = 6  # Readings.
 _MIN_BYTES = 64e6
@@ -93,8 +93,7 @@ def _holders(run: RecordedRun, column: str, leak: _Leak) -> tuple[str, str] | No
         where = "Look for a list or a cache of other objects that only grows, or for a leak in native code."
         return " The tensors that Python can reach explain little of it.", where if growth.is_host else _KEPT_TENSORS
     named = [tensors for tensors in growth.tensors[:2] if tensors.bytes >= growth.tensors[0].bytes / 4]
-    advice = KEPT_GRAPHS if named[0].kind == "activations" else KEPT_TENSORS
-    return f" By step {step:,} it kept {'; and '.join(map(tensors_in_words, named))}.", advice
+    return f" By step {step:,} it kept {'; and '.join(map(tensors_in_words, named))}.", on_keeping(named[0])
 
 
 def _leak_in(history: StepHistory, column: str, least: float) -> _Leak | None:
