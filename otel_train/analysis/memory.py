@@ -8,6 +8,7 @@ from otel_train.analysis.model.run import OutOfMemory, RecordedRun
 from otel_train.record.memory import KINDS, Account
 
 _ROOMY = 0.5  # A job that uses no more than this share of its device is told what more would take.
+_GROWING = 0.25  # A job whose memory has risen by this share may yet need the room.
 _SAFE = 0.85  # The share that a larger batch may fill.
 _MOST_TIMES = 8  # How far we extrapolate.
 
@@ -83,7 +84,7 @@ def _at_peak(usage: Usage, account: Account) -> MemoryFigures:
     if not usage.usable:
         return figures
     figures.headroom_bytes = max(round(usage.usable - usage.highest), 0)
-    if usage.share > _ROOMY or not account.in_pass or not account.of_batch:
+    if usage.share > _ROOMY or usage.rise > _GROWING * usage.highest or not account.in_pass or not account.of_batch:
         return figures
     # Whatever has raised the highest peak above a typical one is taken to be a larger batch, and to grow with it.
     above = usage.highest - account.allocated

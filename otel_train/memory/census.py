@@ -63,6 +63,7 @@ class Census:
         self._add_engines()
         self._add_models()
         self._add_optimizers([found for found in objects if is_a(found, zero_optimizers)])
+        self._add_attributes_of_weights()
         for cache in (found for found in objects if is_a(found, caches)):
             self._add(tensors_under(cache, 4), "kv_cache")
         self._add_graphs(tensors, first_node)
@@ -103,7 +104,10 @@ class Census:
         for module in self.modules:
             self._add(_weights_and_buffers(module), "weights")
         self._add(map(storages.gradient_of, self.parameters), "gradients")
-        for parameter in self.parameters:  # ZeRO-3's shard and a quantized weight's scales are attributes.
+
+    def _add_attributes_of_weights(self) -> None:
+        """Add ZeRO-3's shards and a quantized weight's scales. ZeRO-2 puts views of its optimizer's state there too."""
+        for parameter in self.parameters:
             for name, value in fields(parameter).items():
                 self._add(tensors_under(value, 2), "gradients" if _names_gradients(name) else "weights")
 

@@ -50,17 +50,23 @@ def piles(blocks: dict[int, Block], before: Baseline, frames: Iterable[FrameType
     for family in sorted(families.values(), key=Counter.total, reverse=True)[:3]:
         if family.total() >= max(least, 1):
             leader, most = family.most_common(1)[0]
-            grown = {leader: most} if most >= _MOSTLY * family.total() else +family
-            members = {key: block for key, block in blocks.items() if block.is_kept and Likeness.of(block) in grown}
-            found.append(_described(members, before, frames))
+            grown = [leader] if most >= _MOSTLY * family.total() else list(+family)
+            found.append(_described(blocks, grown, before, frames))
     return found
 
 
-def _described(members: dict[int, Block], before: Baseline, frames: list[FrameType]) -> Tensors:
+def _described(census: dict[int, Block], grown: list[Likeness], before: Baseline, frames: list[FrameType]) -> Tensors:
+    """Describe all the kept blocks that have the dimensions which the `grown` ones have in common."""
+    lengths = zip(*(likeness.shape for likeness in grown), strict=True)
+    shape = tuple(dimension[0] if len(set(dimension)) == 1 else None for dimension in lengths)
+
+    def is_alike(block: Block) -> bool:
+        is_of_family = (block.kind, block.dtype, len(block.shape)) == (grown[0].kind, grown[0].dtype, len(shape))
+        return is_of_family and all(wanted in (None, length) for wanted, length in zip(shape, block.shape, strict=True))
+
+    members = {key: block for key, block in census.items() if block.is_kept and is_alike(block)}
     blocks = list(members.values())
     new = [block for key, block in members.items() if key not in before.keys] or blocks
-    lengths = zip(*{block.shape for block in blocks}, strict=True)
-    shape = tuple(dimension[0] if len(set(dimension)) == 1 else None for dimension in lengths)
     # One tensor may have them all in its graph. Otherwise two stand for the rest.
     commonest, count = Counter(id(block.owner) for block in new).most_common(1)[0]
     if 2 * count >= len(new) > 2:

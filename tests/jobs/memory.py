@@ -81,8 +81,8 @@ def with_fsdp(model):
     return model
 
 
-def zero(device, batch, changes=(), stage=2):
-    """DeepSpeed's ZeRO. The batch of step 3 is eight times as long as the others."""
+def zero(device, batch, changes=(), stage=2, length=128):
+    """DeepSpeed's ZeRO. The batch of step 3 is longer than the others."""
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It takes a minute to build.
@@ -91,7 +91,7 @@ def zero(device, batch, changes=(), stage=2):
     model = language_model(device, hidden_size=128, intermediate_size=512)
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer_for(model), config=config)
     for step in range(1, 5):
-        ids = torch.randint(100, (batch, 128 if step == 3 else 16), device=device)
+        ids = torch.randint(100, (batch, length if step == 3 else 16), device=device)
         engine.backward(engine(ids, labels=ids).loss)
         engine.step()
 

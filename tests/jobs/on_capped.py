@@ -4,6 +4,7 @@ The arguments are the simulated allocator's library or `cuda`, and the names of 
 for each rank. A case leaves `<name>/result.json`, with its report and what really happened.
 """
 
+import inspect
 import json
 import multiprocessing
 import os
@@ -142,8 +143,8 @@ def as_advised(case, found):
         yield "over twice the batch", replace(case, batch=2 * batch + 1)
     elif found["at"] == "error" and case.job is not memory.keeps_outputs:
         yield "batch of 1", replace(case, batch=1)
-    if length := found["length_that_fits"]:
-        yield from [("length", replace(case, job=partial(case.job, length=length)))] * (case.job is memory.long_sample)
+    if (length := found["length_that_fits"]) and "length" in inspect.signature(case.job).parameters:
+        yield "length", replace(case, job=partial(case.job, length=length))
     for change in found["remedies"]:
         relieved = {} if change in ("expandable_segments", "other_processes") else case.device
         yield change, replace(case, changes=(*case.changes, change), device=relieved)

@@ -43,6 +43,7 @@ class Usage:
     usable: float | None
     retries: int  # Of the allocator, after the first step.
     steps_with_retries: list[int]
+    rise: float  # In what stays allocated between steps, after the first.
 
     @property
     def share(self) -> float:
@@ -83,4 +84,6 @@ def _usage(steps: list[RankStep], failed: set[int | None]) -> Usage:
     usable = watched[-1][1].usable if watched else None
     with_retries = [number for number, count in retries.items() if count]
     limit = usable or steps[-1].memory.device_limit
-    return Usage(steps[0].process, typical, number, max(levels), limit, sum(retries.values()), with_retries)
+    between = [step.memory.device or 0.0 for step in steps[1:] or steps]
+    rise = max(between[-2:]) - between[0]
+    return Usage(steps[0].process, typical, number, max(levels), limit, sum(retries.values()), with_retries, rise)

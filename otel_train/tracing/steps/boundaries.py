@@ -57,7 +57,7 @@ class Steps:
         self._profiles = profiles
         self._state_file = session.state_file
         self._pace = Pace()
-        self._budget = Budget(settings, session.cost, self._pace)
+        self.budget = Budget(settings, session.cost, self._pace)
         self._job = ""
         self._number = 0
         self._repeats = 0
@@ -249,7 +249,7 @@ class Steps:
         number = self._number + 1 if number is None else number
         self._repeats += number <= self._number  # A second train(), or a step done again, must not reuse an id.
         self._number, self._ordinal = number, self._ordinal + 1
-        without_detail = self._budget.steps_without_detail(self._ordinal, number, self._job)
+        without_detail = self.budget.steps_without_detail(self._ordinal, number, self._job)
         # The processes that serve a driver cannot be told to go without, and a first step describes its training.
         if process.role == names.DRIVER or (old is None and not self._about_due):
             without_detail = 0

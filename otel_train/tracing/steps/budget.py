@@ -39,12 +39,19 @@ class Budget:
         """`cost` returns the seconds that tracing has taken so far."""
         self._allowed = settings.budget_percent / 100
         self._is_default = settings.budget is None
-        self._cost = cost
+        self._whole_cost, self._set_aside = cost, 0.0
         self._pace = pace
         self._share = 1.0
         self._blocks = 0
         self._block_ends = math.inf if math.isinf(self._allowed) else _FIRST_BLOCK
         self._start = self._window = 0.0, 0.0  # The time and the cost, after warm-up and at the last reckoning.
+
+    def set_aside(self, seconds: float) -> None:
+        """Leave out a cost that has an allowance of its own, and that fewer steps with detail would not lower."""
+        self._set_aside += seconds
+
+    def _cost(self) -> float:
+        return self._whole_cost() - self._set_aside
 
     def steps_without_detail(self, ordinal: int, number: int, job: str) -> int:
         """Return how many steps in a row go without detail, from the one that is beginning. It is 0 if that has it.

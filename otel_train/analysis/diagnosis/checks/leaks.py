@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from otel_train.analysis.diagnosis.checks.stops import Stop
-from otel_train.analysis.diagnosis.finding import Finding, duration, size
+from otel_train.analysis.diagnosis.finding import Finding, duration
 from otel_train.analysis.model.run import RecordedRun
 from otel_train.analysis.model.step_history import Array, StepHistory
 from otel_train.record.blame import ranks_in_words
 from otel_train.record.history import DEVICE_MEMORY, HOST_MEMORY, SECONDS, WORKER_MEMORY
-from otel_train.record.memory_words import on_keeping, tensors_in_words
+from otel_train.record.memory_words import in_units, on_keeping, tensors_in_words
 
 _FEWEST = 6  # Readings.
 _MIN_BYTES = 64e6
@@ -56,14 +56,16 @@ def _of_role(run: RecordedRun, stops: list[Stop]) -> Iterator[Finding]:
         ranks = {leak.history.process.rank for leak in leaks}
         grows = (
             f"{subject.format(ranks_in_words(ranks))} grows by {'up to ' if len(ranks) > 1 else ''}"
-            f"{size(worst.rate)} a step, from {size(worst.first)} to {size(worst.last)}"
+            f"{in_units(worst.rate)} a step, from {in_units(worst.first)} to {in_units(worst.last)}"
         )
         holders, remedy = _holders(run, column, worst) or ("", remedy)
         limit, steps_left = _room(run, column, worst, leaks)
         outlook = ""
         if limit is not None:
             time_left = duration(steps_left * float(np.median(worst.history[SECONDS])))
-            outlook = f" At that rate the limit of {size(limit)} is reached in {steps_left:,.0f} steps ({time_left})."
+            outlook = (
+                f" At that rate the limit of {in_units(limit)} is reached in {steps_left:,.0f} steps ({time_left})."
+            )
         is_much = worst.last >= 1.5 * worst.first or steps_left * worst.rate < worst.last / 4
         for index, stop in enumerate(stops):
             crash, may_follow = stop.finding, stop.ran_out_of_memory or (stop.was_killed and column != DEVICE_MEMORY)
@@ -99,6 +101,8 @@ def _holders(run: RecordedRun, column: str, leak: _Leak) -> tuple[str, str] | No
 def _leak_in(history: StepHistory, column: str, least: float) -> _Leak | None:
     is_read = ~np.isnan(history[column]) & (np.arange(len(history)) > 0)
     steps, held = (history.counts.cumsum() - history.counts)[is_read], history[column][is_read]
+    if len(held) > 1 and held[-1] < held[-2]:  # The last step is read at exit, when the program may have freed it all.
+        steps, held = steps[:-1], held[:-1]
     for skipped in (len(held) // 8, len(held) // 2):  # It may begin late.
         if (rate := _steady_rise(steps[skipped:], held[skipped:], least)) is not None:
             return _Leak(rate, float(held[0]), float(held[-1]), history)

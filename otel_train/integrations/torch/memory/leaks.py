@@ -44,7 +44,7 @@ class LeakSearch:
         if recorder.steps.trace is not None and (not self._has_compared or self._allowance.has_time(recorder)):
             began = clock.nanoseconds()
             growth = graph.with_collector_paused(self._compare, recorder, rise, rise is memory.on_host)
-            self._allowance.spend(clock.nanoseconds() - began)
+            self._allowance.spend(recorder, clock.nanoseconds() - began)
             if growth is not None:
                 self._has_compared = True
                 recorder.steps.trace.root.measure({names.MEMORY_GROWTH: tables.encode(growth)}.copy)

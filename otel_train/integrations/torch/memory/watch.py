@@ -71,8 +71,9 @@ class Allowance:
         share = min(_OF_BUDGET * recorder.settings.budget_percent / 100, _MOST_SHARE)
         return self._spent <= _FREE_SECONDS + share * (clock.seconds() - self._began)
 
-    def spend(self, nanoseconds: int) -> None:
+    def spend(self, recorder: Recorder, nanoseconds: int) -> None:
         self._spent += nanoseconds / 1e9
+        recorder.steps.budget.set_aside(nanoseconds / 1e9)
 
 
 class MemoryWatch:
@@ -171,7 +172,7 @@ class MemoryWatch:
             else:
                 began = clock.nanoseconds()
                 survivors = graph.with_collector_paused(self._take_census, recorder, now, trail)
-                self._allowance.spend(clock.nanoseconds() - began)
+                self._allowance.spend(recorder, clock.nanoseconds() - began)
                 with trail.backward(outputs, survivors):
                     running.trail = trail
                     yield
@@ -228,12 +229,11 @@ class MemoryWatch:
                 made = min(max(after.allocated - before.allocated, 0), peak.by_kind["other"])
                 peak.by_kind["other"] -= made
                 peak.by_kind["optimizer"] += made
-            _record(recorder, peak)
 
     def _charge(self, recorder: Recorder, trail: Trail) -> None:
         """Book the trail's readings as our cost. They were taken outside any hook."""
         spent, trail.nanoseconds = trail.nanoseconds, 0
-        self._allowance.spend(spent)
+        self._allowance.spend(recorder, spent)
         recorder.session.charge(spent)
 
 
@@ -243,5 +243,6 @@ def _allocator_of(recorder: Recorder) -> Allocator:
 
 
 def _record(recorder: Recorder, account: Account) -> None:
+    """Put the account on the step. It is encoded once the step has ended, so its update may still change it."""
     if (trace := recorder.steps.trace) is not None:
-        trace.root.measure({names.MEMORY_ACCOUNT: tables.encode(account)}.copy)
+        trace.root.measure(lambda: {names.MEMORY_ACCOUNT: tables.encode(account)})
