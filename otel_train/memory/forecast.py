@@ -3,6 +3,7 @@
 The need errs on the high side, so that what is advised does fit.
 """
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ _MUCH_OUTSIDE = 0.2  # Of the device. Less than that may be this process's own c
 _SHORTEST_CUT, _CUT_STEP = 32, 16  # Tokens.
 _OF_INPUTS = 1 / 8  # The share of a layer's activations that checkpointing still keeps.
 _FEWEST_BLOCKS = 3
+_SPARE_CACHE = 0.75  # The share of its KV cache that an engine is taken to be able to do without.
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Forecast:
     state: float  # Likewise.
     other: float
     engine: float = 0  # What a vLLM engine holds.
+    engine_cache: float = 0  # The part of that which is its KV cache.
     footprint: Footprint | None = None  # It is None where the pass is known to fit.
     reserve: float = 0  # What a pass needs whatever its batch, such as autocast's copies of the weights.
     overlaps: bool = True  # Whether the gradients exist while all the activations do.
@@ -54,7 +57,7 @@ class Forecast:
         """Yield the forecast after each change that applies."""
         footprint, update = self.footprint, self.update
         if self.engine:
-            yield "vllm_share", replace(self, engine=0)
+            yield "vllm_sleep", replace(self, engine=0)
         if footprint is not None and footprint.logits:
             chunks = replace(footprint.without_logits(), recomputed=footprint.recomputed + footprint.largest_logits)
             yield "fused_loss", replace(self, footprint=chunks)
@@ -113,6 +116,10 @@ def _remedies(forecast: Forecast, usable: int, room: float, outside: int, *, is_
         for change, after in forecast.changed()
         if after.need() < need
     ]
+    if forecast.engine_cache:
+        spare = _SPARE_CACHE * forecast.engine_cache
+        is_enough = is_whole and 0 < need - room <= spare
+        found.append(Remedy("vllm_share", math.ceil(need - room if is_enough else spare), is_enough))
     if (fragmented := (1 - _MARGIN) * usable - room) > 0:
         found.append(Remedy("expandable_segments", round(fragmented), is_whole and need <= room + fragmented))
     if outside >= _MUCH_OUTSIDE * (usable + outside):

@@ -8,7 +8,7 @@ import gc
 import os
 import sys
 from collections.abc import Iterator
-from types import CellType, FrameType, ModuleType
+from types import CellType, FrameType
 from typing import Any
 
 from otel_train import privacy
@@ -64,19 +64,29 @@ def _variables(frames: list[FrameType]) -> dict[int, str]:
 
 def _attribute(value: Any, reaches: dict[int, int], frames: list[FrameType]) -> str | None:
     """Return the name of the attribute of an object, a class or a module that leads to both objects."""
+    if type(value) is dict:
+        return _global(value, reaches)
     if type(value) in (*heap.CONTAINERS, CellType):
         return None
-    leading = [name for name, held in fields(value).items() if reaches.get(id(held)) == _BOTH and type(name) is str]
-    kind = value if is_a(value, type) else type(value)
-    if is_a(value, ModuleType):
-        file = fields(value).get("__file__")
-        where = f" in {os.path.basename(file)}" if type(file) is str else ""
-        is_written = fields(value).get("__name__") in sys.modules and leading and leading[0].isidentifier()
-        return f"`{leading[0]}`{where}" if is_written else None
+    leading, kind = _leading(fields(value), reaches), value if is_a(value, type) else type(value)
     if not leading or (class_name := privacy.public_class_name(kind)) is None:
         return None
     is_written = leading[0] in _names_in_code(kind, frames)
     return f"`{class_name}.{leading[0]}`" if is_written else f"an attribute of `{class_name}`"
+
+
+def _global(namespace: dict[Any, Any], reaches: dict[int, int]) -> str | None:
+    """Return the name of the variable that leads to both objects, if this dictionary is a module's."""
+    if not any(fields(module) is namespace for module in list(sys.modules.values())):
+        return None
+    leading, file = _leading(namespace, reaches), namespace.get("__file__")
+    where = f" in {os.path.basename(file)}" if type(file) is str else ""
+    return f"`{leading[0]}`{where}" if leading else None
+
+
+def _leading(namespace: dict[Any, Any], reaches: dict[int, int]) -> list[str]:
+    names = (name for name, held in list(namespace.items()) if reaches.get(id(held)) == _BOTH)
+    return [name for name in names if type(name) is str and name.isidentifier()]
 
 
 def _names_in_code(kind: type, frames: list[FrameType]) -> Iterator[str]:

@@ -82,7 +82,7 @@ class Needs:
         other = max(kinds["other"] + kept - sum(block.size for block in of_batch if block.is_kept), 0)
         gradients = max(Gradients.of(census, self._workload).whole, kinds["gradients"])
         state = kinds["optimizer"] + update.new_state
-        forecast = Forecast(self._weights, gradients, state, other, self._engine.total(), update=update)
+        forecast = Forecast(self._weights, gradients, state, other, *self._of_engine(), update=update)
         least = forecast.resident + gradients + (update.temporaries if update.is_exact else -update.new_state)
         if situation.phase != names.OPTIMIZER:
             return (replace(forecast, update=None), 0) if situation.has_stepped else (forecast, least)
@@ -97,7 +97,11 @@ class Needs:
         kinds, engine = self._kinds, self._engine.total()
         before = min(self._situation.start - self._census.given_back, self._account.allocated)
         other = max(before - self._weights - kinds["optimizer"] - engine, 0)
-        return Forecast(self._weights, 0, kinds["optimizer"], other, engine)
+        return Forecast(self._weights, 0, kinds["optimizer"], other, *self._of_engine())
+
+    def _of_engine(self) -> tuple[int, int]:
+        """Return all the bytes of a vLLM engine, and those of its KV cache."""
+        return self._engine.total(), self._engine["kv_cache"]
 
     def _with_footprint(self, forecast: Forecast) -> Forecast:
         situation, workload, watched = self._situation, self._workload, self._situation.watched

@@ -19,6 +19,7 @@ Change = Literal[
     "expandable_segments",
     "other_processes",
     "vllm_share",
+    "vllm_sleep",
     "fused_loss",
     "checkpointing",
     "fused_optimizer",

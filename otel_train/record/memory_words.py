@@ -1,5 +1,7 @@
 """Puts an account of memory into words. The job's own message and the report say the same."""
 
+import math
+
 from otel_train import names
 from otel_train.record.memory import Account, Advice, Batch, Change, Difference, Kind, Remedy, Tensors
 
@@ -27,17 +29,14 @@ _CHANGES: dict[Change, str] = {
     "stop_keeping": "not keeping those tensors",
     "expandable_segments": "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
     "other_processes": "a device that no other process uses",
-    "vllm_share": "a lower vllm_gpu_memory_utilization or vLLM's sleep mode",
+    "vllm_share": "a lower gpu_memory_utilization for vLLM",
+    "vllm_sleep": "vLLM's sleep mode",
     "fused_loss": "a fused or chunked loss",
     "checkpointing": "gradient checkpointing",
     "fused_optimizer": "fused=True on the optimizer",
     "smaller_optimizer": "an optimizer that keeps less or is sharded (Adafactor, ZeRO, FSDP)",
     "smaller_weights": "weights that are in 16 bits, quantized, frozen under LoRA or sharded",
 }
-_KEPT_OUTPUTS = (
-    "Reduce each batch's outputs at once, or move them to the host. Transformers' Trainer has "
-    "preprocess_logits_for_metrics and eval_accumulation_steps for that."
-)
 _LEAST_SHARE = 0.005  # Of the device, for a kind to be listed.
 
 
@@ -101,15 +100,22 @@ def on_keeping(tensors: Tensors) -> str:
     return "Keep only the latest few, or only a number for each step."
 
 
+def _on_outputs(account: Account) -> str:
+    if account.kept is not None and "EvalLoopContainer" in (account.kept.holder or ""):  # Transformers' Trainer.
+        to_host = "" if account.is_host else ", or move them to the host with eval_accumulation_steps"
+        return f"Reduce each batch's outputs with preprocess_logits_for_metrics{to_host}."
+    return f"Reduce each batch's outputs at once{'' if account.is_host else ', or move them to the host'}."
+
+
 def advice_in_words(account: Account) -> str | None:
     """Return what to do, or None if the account has nothing to say of that."""
     if (advice := account.advice) is None:
         return None
     if account.kept is not None and any(remedy.change == "stop_keeping" for remedy in advice.remedies):
         if account.difference != "growth":
-            return f"No batch size cures this, since they pile up over the whole evaluation. {_KEPT_OUTPUTS}"
+            return f"No batch size cures this, since they pile up over the whole evaluation. {_on_outputs(account)}"
         return f"A smaller batch would only put this off. {on_keeping(account.kept)}"
-    enough = [_CHANGES[remedy.change] for remedy in advice.remedies if remedy.is_enough]
+    enough = [_change(remedy, account) for remedy in advice.remedies if remedy.is_enough]
     is_too_long = account.difference == "larger_batch" or not advice.batch
     enough[:0] = [f"a cut at {advice.length:,} tokens"] if advice.length and is_too_long else []
     if advice.batch:
@@ -119,6 +125,12 @@ def advice_in_words(account: Account) -> str | None:
     if enough:
         return f"{verdict} It fits with {', or with '.join(enough)}."
     return f"{verdict} {_savings(advice.remedies)}".strip()
+
+
+def _change(remedy: Remedy, account: Account) -> str:
+    if remedy.change == "vllm_share" and account.limit:
+        return f"{math.ceil(100 * remedy.saves / account.limit) / 100:.2f} taken off vLLM's gpu_memory_utilization"
+    return _CHANGES[remedy.change]
 
 
 def _fitting_batch(account: Account, advice: Advice) -> str:

@@ -17,6 +17,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
 
+from tests.support import tiny
+
 held = SimpleNamespace(models=[], optimizers=[])
 
 
@@ -94,6 +96,17 @@ def zero(device, batch, changes=(), stage=2, length=128):
         ids = torch.randint(100, (batch, length if step == 3 else 16), device=device)
         engine.backward(engine(ids, labels=ids).loss)
         engine.step()
+
+
+def beside_vllm(device, batch, changes=(), cache_mib=64):
+    """An engine in the same process generates, and keeps its KV cache while the model trains."""
+    from vllm import LLM, SamplingParams
+
+    tiny.saved("model", hidden_size=64, num_attention_heads=2, num_key_value_heads=2)
+    options = {"max_model_len": 128, "max_num_seqs": 8, "gpu_memory_utilization": 0.1}
+    engine = LLM("model", enforce_eager=True, dtype="float32", kv_cache_memory_bytes=int(cache_mib * 2**20), **options)
+    engine.generate(["a b c"], SamplingParams(max_tokens=4))
+    tokens(device, batch, changes)
 
 
 def trainer(device, batch, changes=(), evaluates=0, **options):

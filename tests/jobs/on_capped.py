@@ -8,6 +8,7 @@ import inspect
 import json
 import multiprocessing
 import os
+import re
 import sys
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -62,6 +63,7 @@ CASES = {
     "fsdp": Case(partial(memory.tokens, wrap=memory.with_fsdp, num_hidden_layers=8, **WIDE), 32, 80, ranks=2),
     "zero_2": Case(partial(memory.zero, stage=2), 16, 70, ranks=2),
     "zero_3": Case(partial(memory.zero, stage=3), 16, 70, ranks=2),
+    "vllm": Case(memory.beside_vllm, 16, 112),
     # These live.
     "retries": Case(memory.retries, 16, 44),
     "roomy": Case(memory.tokens, 4, 128),
@@ -136,7 +138,7 @@ def run(case, folder, *, is_traced=False):
     return {"fits": fits, "truths": truths, "logs": logs}
 
 
-def as_advised(case, found):
+def as_advised(case, found, advice):
     """Yield the name and the case of each piece of advice, and of the batch that shows how far from the best it is."""
     if batch := found["batch_that_fits"]:
         yield "batch", replace(case, batch=batch)
@@ -145,7 +147,10 @@ def as_advised(case, found):
         yield "batch of 1", replace(case, batch=1)
     if (length := found["length_that_fits"]) and "length" in inspect.signature(case.job).parameters:
         yield "length", replace(case, job=partial(case.job, length=length))
-    for change in found["remedies"]:
+    if "vllm_share" in found["remedies"]:
+        lower = float(re.search(r"([\d.]+) taken off", advice)[1])
+        yield "vllm_share", replace(case, job=partial(case.job, cache_mib=64 - lower * case.mib))
+    for change in set(found["remedies"]) - {"vllm_share", "vllm_sleep"}:  # On a CPU, an engine cannot sleep.
         relieved = {} if change in ("expandable_segments", "other_processes") else case.device
         yield change, replace(case, changes=(*case.changes, change), device=relieved)
     if batch := found["larger_batch"]:
@@ -168,7 +173,8 @@ def main():
         case, folder = for_a_card(CASES[name]) if sys.argv[1] == "cuda" else CASES[name], Path(name)
         result = run(case, folder / "traced", is_traced=True)
         result["report"] = report(folder / "traced/otel-train-runs")
-        tries = dict(as_advised(case, result["report"]["memory"])) if result["report"]["memory"] else {}
+        advice = " ".join(finding["advice"] for finding in result["report"]["findings"])
+        tries = dict(as_advised(case, result["report"]["memory"], advice))
         tries |= {"untraced": case} if result["fits"] else {}
         result["tries"] = {what: run(again, folder / what) for what, again in tries.items()}
         (folder / "result.json").write_text(json.dumps(result))
