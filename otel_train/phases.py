@@ -43,6 +43,7 @@ class Phase(NamedTuple):
     runs_policy: bool = False  # The model that it calls is always the one that is trained.
     is_model_work: bool = False  # Tensor operations are what it is for, and so are no hotspot.
     is_host_work: bool = False  # Even a layer that runs in it is the user's own code, and may be a hotspot.
+    has_own_batch: bool = False  # It runs the model without gradients, on a batch whose size is set apart.
     model_calls: ModelCalls = ModelCalls.UNCOUNTED
     scales_with: str | None = None  # Its time grows with the tokens of this phase.
 
@@ -119,6 +120,7 @@ _OF_A_STEP = (
         runs_model=True,
         runs_policy=True,
         is_model_work=True,
+        has_own_batch=True,
         scales_with=names.GENERATE,
     ),
     Phase(
@@ -193,6 +195,7 @@ _OF_A_STEP = (
         is_non_training=True,
         may_lead_cycle=False,
         model_calls=ModelCalls.TRACED,
+        has_own_batch=True,
         is_done_for_all=True,
         activity="evaluation",
         allowance=0.2,

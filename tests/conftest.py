@@ -93,6 +93,14 @@ def jaeger(tmp_path_factory):
         yield server
 
 
+@pytest.fixture(scope="session")
+def capped_library(tmp_path_factory):
+    """Return the path of the allocator that simulates a device's memory."""
+    from tests.support import capped
+
+    return capped.build(tmp_path_factory.mktemp("capped"))
+
+
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("slow"):

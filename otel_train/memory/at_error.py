@@ -90,7 +90,7 @@ def _difference(situation: Situation, history: History, batch: Batch | None, *, 
     is_larger = batch is not None and 0 < _LARGER * history.largest_batch < batch.size
     if history.is_growing and not (is_larger and situation.is_training):
         return "growth"
-    if situation.phase in (names.EVAL, names.GENERATE):
+    if situation.has_own_batch:
         return "evaluation" if situation.phase == names.EVAL else "rollout"
     if situation.phase == names.OPTIMIZER:
         return None if history.updates else "first_update"
@@ -107,7 +107,7 @@ def _kinds(census: Census, situation: Situation, history: History, allocated: in
     if situation.phase == names.FORWARD:
         kinds["other"] += hidden_in_forward(census, situation.start, allocated)[0]
         return adding_up_to(total, kinds, rest="activations")
-    if situation.phase not in (names.BACKWARD, names.OPTIMIZER):
+    if not situation.is_training:
         return adding_up_to(total, kinds, rest="other")
     if watched is not None:
         kinds["other"] += min(watched.hidden, max(total - kinds.total(), 0))

@@ -31,6 +31,7 @@ class Forecast:
     other: float
     engine: float = 0  # What a vLLM engine holds.
     engine_cache: float = 0  # The part of that which is its KV cache.
+    awake: float = 0  # What is needed while an engine that sleeps through the step is awake.
     footprint: Footprint | None = None  # It is None where the pass is known to fit.
     reserve: float = 0  # What a pass needs whatever its batch, such as autocast's copies of the weights.
     overlaps: bool = True  # Whether the gradients exist while all the activations do.
@@ -51,13 +52,13 @@ class Forecast:
             in_pass = self.reserve + held + scaled.transient
         if self.update is not None:
             in_update = self.gradients + self.update.temporaries + self.leftover * rows * length
-        return self.resident + max(in_pass, in_update)
+        return max(self.resident + max(in_pass, in_update), self.awake)
 
     def changed(self) -> Iterator[tuple[Change, "Forecast"]]:
         """Yield the forecast after each change that applies."""
         footprint, update = self.footprint, self.update
         if self.engine:
-            yield "vllm_sleep", replace(self, engine=0)
+            yield "vllm_sleep", replace(self, engine=0, awake=self.resident)
         if footprint is not None and footprint.logits:
             chunks = replace(footprint.without_logits(), recomputed=footprint.recomputed + footprint.largest_logits)
             yield "fused_loss", replace(self, footprint=chunks)

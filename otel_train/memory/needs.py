@@ -17,6 +17,7 @@ from otel_train.memory.passes import Gradients, WatchedPass, hidden_in_forward
 from otel_train.memory.trail import Trail
 from otel_train.memory.workload import Workload
 from otel_train.passive import library_attribute, package_of
+from otel_train.phases import TRAINING, phase_named
 from otel_train.record.memory import Account, Advice
 
 _WHEN_WRONG = 1.5  # If the error shows a forecast to be too low, the batch is given this much more than it had taken.
@@ -42,7 +43,12 @@ class Situation:
 
     @property
     def is_training(self) -> bool:
-        return self.phase in (names.FORWARD, names.BACKWARD, names.OPTIMIZER)
+        return self.phase is not None and phase_named(self.phase).stage == TRAINING
+
+    @property
+    def has_own_batch(self) -> bool:
+        """Return whether it is an evaluation or a rollout."""
+        return self.phase is not None and phase_named(self.phase).has_own_batch
 
 
 class Needs:

@@ -91,8 +91,29 @@ def test_a_leak_and_a_cache_that_fills(result, name, words, levels_off):
     assert [(f["kind"], f["rank"]) for f in found] == [("leak", 1)] * (not levels_off)
     for finding in found:
         assert words in finding["summary"]
-        assert "20 MB a step" in finding["summary"]
+        assert "19.1 MiB a step" in finding["summary"]
         assert ("reached in 350 steps" in finding["summary"]) == (name == "allocated")
+
+
+@pytest.mark.parametrize(
+    ("peak", "retries", "words"),
+    [
+        (9_500, lambda step: 0, "95% of"),
+        (6_000, lambda step: step // 10, "expandable_segments"),
+        (6_000, lambda step: 3 * (step > 20), None),  # As at a first evaluation.
+        (8_500, lambda step: 5, None),  # Before the first step.
+    ],
+)
+def test_memory_that_is_tight_and_an_allocator_that_retries(result, peak, retries, words):
+    def memory(step, rank):
+        sizes = {"allocated": 1000, "peak": peak if rank else 5000, "limit": 10_000}
+        readings = {f"train.memory.{name}_bytes": size * MB for name, size in sizes.items()}
+        return {"rank": readings | {"train.memory.allocation_retries": retries(step) * rank}}
+
+    found = result(steps=50, attributes=memory)["findings"]
+    assert [(f["kind"], f["rank"], words in f"{f['summary']} {f['advice']}") for f in found] == (
+        [("memory", 1, True)] if words else []
+    )
 
 
 def test_a_fix_is_worth_only_what_is_on_the_critical_path(result):

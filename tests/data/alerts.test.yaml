@@ -104,6 +104,16 @@ tests:
           - {labels: '{alertname="TrainingMemoryLeak", train_run_id="device"}', value: 1}
           - {labels: '{alertname="TrainingDrift", train_run_id="drift"}', value: 1}
 
+  - name: an allocator that keeps retrying, beside one that retried once
+    interval: 1m
+    input_series:
+      - {series: 'train_device_allocation_retries_total{train_run_id="tight"}', values: 0+1x40}
+      - {series: 'train_device_allocation_retries_total{train_run_id="once"}', values: 0x15 3x25}
+    promql_expr_test:
+      - expr: count by (alertname, train_run_id) (ALERTS{alertstate="firing"})
+        eval_time: 25m
+        exp_samples: [{labels: '{alertname="TrainingMemoryTight", train_run_id="tight"}', value: 1}]
+
   - name: a stage with more work is no straggler
     interval: 1m
     input_series:

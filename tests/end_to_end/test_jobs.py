@@ -28,7 +28,7 @@ def test_memory_is_read_and_written_before_a_leak_kills_the_job(tmp_path):
     run([*WHOLE_JOBS, "leak"], tmp_path, check=False)
     result = report(tmp_path / "otel-train-runs")
     assert "a leak is the cause" in of_kind(result, "crash")[0]["summary"]
-    assert "30 MB a step" in of_kind(result, "leak")[0]["summary"]
+    assert "28.6 MiB a step" in of_kind(result, "leak")[0]["summary"]
 
 
 def test_the_history_outlives_the_cap(tmp_path):

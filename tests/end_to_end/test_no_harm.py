@@ -36,6 +36,16 @@ def test_no_function_of_the_jobs_is_called_more_often_and_it_gets_its_own_object
     assert (len(steps), sum("train.flops" in step for step in steps) > 10) == (22, True)
 
 
+@pytest.mark.slow
+def test_a_census_calls_nothing_allocates_nothing_keeps_nothing_and_resets_no_peak(tmp_path, capped_library):
+    job = [sys.executable, "-m", "tests.jobs.watchful", capped_library]
+    results = [run(job, tmp_path, OTEL_TRAIN=switch, OTEL_TRAIN_DEVICE="npu") for switch in (0, 1)]
+    untraced, traced = (json.loads(result.stdout.splitlines()[-1]) for result in results)
+    assert traced == untraced
+    assert "ran out of memory" in results[1].stderr
+    assert sum("train.memory.account" in step for step in spans.read(tmp_path).steps()) >= 4
+
+
 def test_no_profiler_starts_and_the_programs_own_tools_work(tmp_path):
     code = """
 from torch.utils.checkpoint import checkpoint

@@ -19,6 +19,7 @@ DEPLOY = ROOT / "deploy"
 BOARDS = {path.name: json.loads(path.read_text()) for path in (ROOT / "dashboards").glob("*.json")}
 PANELS = [panel for board in BOARDS.values() for panel in board["panels"]]
 OF_A_DEVICE = {"Device waiting for the host", "Device utilisation", "Power across ranks", "Throttled ranks"}
+OF_A_DEVICE |= {"Reserved memory across ranks", "Allocator retries"}
 QUERIES = [target["expr"] for panel in PANELS for target in panel["targets"]]
 
 
@@ -211,6 +212,8 @@ def test_two_ranks_feed_the_other_panels_and_a_slow_step_leads_to_its_trace(tmp_
 @pytest.mark.slow
 def test_the_panels_of_a_device_and_the_newest_run_first(tmp_path, endpoint, clock, npu, monkeypatch):
     nvml.install(monkeypatch, npu, reasons=pynvml.nvmlClocksEventReasonHwThermalSlowdown)
+    statistics = {"reserved_bytes": {"all": {"current": 700}}, "num_alloc_retries": 0}
+    npu.memory_stats_as_nested_dict = lambda index: statistics
     for name in ("zebra", "aardvark", "mole"):
         otel_train.instrument(dir=tmp_path / "runs", run_id=name, device="npu", stacks_hz=0)
         for _ in range(30):
@@ -232,4 +235,6 @@ def test_the_panels_of_a_device_and_the_newest_run_first(tmp_path, endpoint, clo
         "Device utilisation": nvml.UTILIZATION / 100,
         "Power across ranks": nvml.MILLIWATTS / 1000,
         "Throttled ranks": 1,
+        "Reserved memory across ranks": 700,
+        "Allocator retries": 0,
     }

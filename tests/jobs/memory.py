@@ -102,7 +102,7 @@ def beside_vllm(device, batch, changes=(), cache_mib=64):
     """An engine in the same process generates, and keeps its KV cache while the model trains."""
     from vllm import LLM, SamplingParams
 
-    tiny.saved("model", hidden_size=64, num_attention_heads=2, num_key_value_heads=2)
+    tiny.saved("model", hidden_size=128)
     options = {"max_model_len": 128, "max_num_seqs": 8, "gpu_memory_utilization": 0.1}
     engine = LLM("model", enforce_eager=True, dtype="float32", kv_cache_memory_bytes=int(cache_mib * 2**20), **options)
     engine.generate(["a b c"], SamplingParams(max_tokens=4))

@@ -4,6 +4,7 @@ It prints how often each function was called, whether it got back the objects th
 """
 
 import collections
+import gc
 import hashlib
 import json
 import pathlib
@@ -19,7 +20,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
 import otel_train
-from tests.support import tiny
+from tests.support import capped, tiny
 
 STEPS = 6
 calls = collections.Counter()
@@ -204,6 +205,28 @@ def trainer():
     return policy
 
 
+def out_of_memory(device):
+    """Catch errors in forward and in backward. Return the bytes that each has allocated or kept, and torch's peak."""
+    optimizer, found, at_error = Descent((model := Model()).parameters()), [], []
+    device.at_error(lambda: at_error.append(device.allocated_ever()))
+    gc.disable()
+    for fails_in in (None, None, "forward", "backward", None):
+        try:
+            outputs = model(torch.ones(4, 6, dtype=torch.long).as_subclass(Tagged), Proxy(), Rows())
+            if fails_in == "forward":
+                torch.empty(2**30)
+            if fails_in == "backward":
+                outputs["loss"].register_hook(lambda _: torch.empty(2**30))
+            outputs["loss"].backward()
+            optimizer.step()
+        except torch.OutOfMemoryError:
+            found.append(device.allocated_ever() - at_error[-1])
+        del outputs
+        found.append(device.memory_stats_as_nested_dict()["allocated_bytes"]["all"] | {"allocated": None})
+    gc.enable()
+    return found
+
+
 def note(frame, event, _):
     if event == "call" and frame.f_code.co_filename == __file__:
         calls[f"{frame.f_code.co_name}:{frame.f_code.co_firstlineno}"] += 1
@@ -213,8 +236,10 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     threading.setprofile(note)
     sys.setprofile(note)
+    device = capped.Simulated(sys.argv[1], 2**30) if sys.argv[1:] else None
+    memory = device and out_of_memory(device)
     models = loops(), trainer()
     sys.setprofile(None)
     state = [*(weight for model in models for weight in model.state_dict().values()), torch.get_rng_state()]
     digest = hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in state)).hexdigest()
-    print(json.dumps({"calls": calls, "swapped": swapped, "state": digest}))
+    print(json.dumps({"calls": calls, "swapped": swapped, "state": digest, "memory": memory}))

@@ -12,9 +12,13 @@ from tests.support.processes import ROOT, cli
 # Made-up runs, for the kinds of finding that no recording has. Each has its extra seconds and its spans' attributes.
 COMPLETIONS = {"gen_ai.usage.output_tokens": 200, "train.sequences": 8, "train.completion.max_tokens": 100}
 CUT_OFF = COMPLETIONS | {"gen_ai.usage.output_tokens": 800, "train.completion.truncated_share": 1.0}
+TIGHT = {
+    f"train.memory.{name}_bytes": size * 2**30 for name, size in {"allocated": 20, "peak": 77, "limit": 80}.items()
+}
 MADE_UP = {
     "imbalance": (lambda step, rank: rank == step % 2 and {"forward": 0.4}, lambda *_: None),
     "long_tail": (lambda *_: {"generate vllm": 1.0}, lambda *_: {"generate vllm": COMPLETIONS}),
+    "memory": (lambda *_: None, lambda *_: {"rank": TIGHT}),
     "nan": (lambda *_: None, lambda step, _: step >= 7 and {"rank": {"train.not_finite": "loss"}}),
     "padding": (lambda *_: None, lambda *_: {"forward": {"train.tokens.real": 600, "train.tokens.padding": 400}}),
     "recompile": (

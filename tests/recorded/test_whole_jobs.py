@@ -31,7 +31,7 @@ def test_a_fix_saves_what_was_promised(recorded, kind, function, left):
 def test_a_kill_that_follows_a_leak_is_put_down_to_it(recorded):
     result = report(recorded("whole_jobs/leak"))
     assert "a leak is the cause" in of_kind(result, "crash")[0]["summary"]
-    assert "30 MB a step" in of_kind(result, "leak")[0]["summary"]
+    assert "28.6 MiB a step" in of_kind(result, "leak")[0]["summary"]
 
 
 def test_a_rewards_cost_does_not_depend_on_where_a_run_stops(recorded):

@@ -6,14 +6,17 @@ fragmentation is what a job asks for.
 """
 
 import ctypes
+import json
 import subprocess
+import sys
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 from torch.utils.backend_registration import _DummyBackendModule
 
-from tests.support.processes import program
+from tests.support.processes import program, run
 
 MIB = 2**20
 _OBSERVER = ctypes.CFUNCTYPE(None, ctypes.c_int64)
@@ -101,3 +104,41 @@ class Cuda:
 
     def at_error(self, function):
         torch._C._cuda_attach_out_of_memory_observer(lambda *_: function())
+
+
+def results(folder, device, cases, python=sys.executable, **variables):
+    """Run these cases of `tests/jobs/on_capped.py` on the library's device or on `cuda`, and return their results."""
+    run([python, "-m", "tests.jobs.on_capped", device, *cases], folder, **variables)
+    return {name: Result(**json.loads((folder / name / "result.json").read_text())) for name in cases}
+
+
+@dataclass
+class Result:
+    """What happened to one case, traced. `tries` has its untraced runs, by what was changed for each."""
+
+    fits: bool
+    truths: dict
+    logs: list
+    report: dict
+    tries: dict
+
+    @property
+    def memory(self):
+        return self.report["memory"]
+
+    @property
+    def truth(self):
+        return self.truths[str(self.memory["rank"])]
+
+    @property
+    def words(self):
+        return " ".join(f"{finding['summary']} {finding['advice']}" for finding in self.report["findings"])
+
+    def share(self, *kinds):
+        return sum(self.memory["by_kind"][kind] for kind in kinds) / self.memory["allocated_bytes"]
+
+    def check_advice(self):
+        """All that was advised fits, and a batch of over twice the advised one does not."""
+        fitted = {what: again["fits"] for what, again in self.tries.items()}
+        assert fitted == {what: what not in ("over twice the batch", "batch of 1") for what in fitted}
+        assert set(fitted) - {"over twice the batch", "batch of 1"}

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from otel_train.analysis.diagnosis.finding import size
 from otel_train.analysis.model.run import Launch
 from otel_train.analysis.model.step_history import Array
 from otel_train.record.history import HOST_MEMORY, WORKER_MEMORY
+from otel_train.record.memory_words import in_units
 from otel_train.record.state import RankState
 
 _NEAR = 0.85  # Of the limit. The host has other processes, and a reading is taken only as a step ends.
@@ -25,8 +25,8 @@ def memory_advice(launch: Launch, killed: Iterable[RankState]) -> str | None:
         if (limit := launch.memory_limits.get(host)) and held + growth >= _NEAR * limit:
             rising = ", and growing" if held < _NEAR * limit else ""
             return (
-                f"The job held {size(held)} of its host's limit of {size(limit)}{rising}, so look in dmesg for the "
-                "out-of-memory killer."
+                f"The job held {in_units(held)} of its host's limit of {in_units(limit)}{rising}, so look in "
+                "dmesg for the out-of-memory killer."
             )
     return None
 

@@ -18,7 +18,7 @@ from otel_train.clock import clock
 from otel_train.counting.graph import with_collector_paused
 from otel_train.counting.models import model_with_layers
 from otel_train.devices import backends
-from otel_train.devices.allocator import Allocator
+from otel_train.devices.device import Device
 from otel_train.integrations import patching
 from otel_train.integrations.hooks import Call
 from otel_train.integrations.torch import training
@@ -28,6 +28,7 @@ from otel_train.memory import at_error, heap
 from otel_train.memory.census import Census
 from otel_train.memory.needs import Situation
 from otel_train.memory.workload import Workload
+from otel_train.phases import phase_named
 from otel_train.record import memory_words, tables
 from otel_train.record.memory import Account
 from otel_train.tape import errors
@@ -135,10 +136,9 @@ accountant = Accountant()
 
 def _draw_up(recorder: Recorder, frames: list[FrameType], requested: int, is_host: bool) -> Account | None:
     memory, device = training.current.memory, recorder.timing.device
-    kind, place, allocator = device.type, device.place(), device.allocator
-    if allocator is None and not is_host:  # No step has begun, so the device has yet to be chosen.
-        kind = (recorder.settings.device or backends.in_use()).partition(":")[0]
-        place, allocator = torch.device(kind), Allocator.of(backends.module_of(kind), None)
+    if device.allocator is None and not is_host:  # No step has begun, so the device has yet to be chosen.
+        device = Device(recorder.settings.device or backends.in_use(), recorder.settings)
+    place, allocator = device.place(), device.allocator
     situation = _situation(recorder, frames, requested)
     rise = recorder.session.memory.on_host if is_host else recorder.session.memory.on_device
     history = at_error.History(memory.updates, memory.batches, memory.largest_batch, frames=frames)
@@ -150,7 +150,7 @@ def _draw_up(recorder: Recorder, frames: list[FrameType], requested: int, is_hos
         return None
     census, allocated = Census(place, memory.first_node, watch.asleep), allocator.read().allocated
     history.is_growing = rise.accounts_for(allocated - census.given_back)
-    if situation.phase in (names.EVAL, names.GENERATE) and memory.levels:
+    if situation.has_own_batch and memory.levels:
         history.kept_in_evaluation = memory.levels[-1] - memory.levels[0]
     return at_error.of_device(census, situation, history, allocator.space(census.given_back), allocated)
 
@@ -185,24 +185,21 @@ def _workload_in(variables: dict[str, Any]) -> Workload | None:
 
 
 def _phase(recorder: Recorder, frames: list[FrameType], *, in_model: bool) -> str | None:
-    """Return which of the five phases that use memory in ways of their own the error is in, if any."""
+    """Return the phase that the error is in, if it is one that runs the model or the optimizer."""
     spans, span = [], recorder.current()
     while span is not None:
         spans.append(span)
         span = span.parent
-    phases = {names.EVAL if names.EVALUATION in (span.given or ()) else span.phase for span in spans}
+    phases = [names.EVAL if names.EVALUATION in (span.given or ()) else span.phase for span in spans]
     places = {(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in frames}
     if torch._C._current_graph_task_id() != -1 or ("torch.autograd.graph", "_engine_run_backward") in places:
         return names.BACKWARD
-    for phase in (names.EVAL, names.GENERATE, names.BACKWARD):
-        if phase in phases:
-            return phase
-    now = training.current
-    if (
-        names.OPTIMIZER in phases
-        or thread.is_in_update
-        or (("torch.optim.optimizer", "wrapper") in places and not in_model)
-    ):
+    if apart := [phase for phase in phases if phase_named(phase).has_own_batch]:
+        return apart[-1]  # An evaluation that generates is an evaluation.
+    if names.BACKWARD in phases:
+        return names.BACKWARD
+    now, is_in_optimizer = training.current, ("torch.optim.optimizer", "wrapper") in places and not in_model
+    if names.OPTIMIZER in phases or thread.is_in_update or is_in_optimizer:
         return names.OPTIMIZER
     is_plain_loop = recorder.in_training() and not recorder.steps.trainers and now.learner.model is not None
     if is_plain_loop and now.memory.open_pass is None and now.learner.is_evaluating():
@@ -212,5 +209,9 @@ def _phase(recorder: Recorder, frames: list[FrameType], *, in_model: bool) -> st
     return names.FORWARD if now.memory.open_pass is not None or (in_model and recorder.in_training()) else None
 
 
+def _explain(error: BaseException, *, is_fatal: bool) -> str | None:
+    return accountant.explain(error, is_fatal=is_fatal)
+
+
 def install() -> None:
-    patching.replace(errors, "explain_memory", accountant.explain)
+    patching.replace(errors, "explain_memory", _explain)
