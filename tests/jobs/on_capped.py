@@ -165,10 +165,15 @@ def for_a_card(case):
     return replace(case, batch=case.batch * ON_A_CARD, mib=case.mib * ON_A_CARD)
 
 
-def main():
-    memory.with_adapters(memory.language_model("cpu"))  # So that no fork need import anything.
+def import_all():
+    """Have the libraries import what they leave until it is used, so that no fork need do that."""
+    memory.with_adapters(memory.language_model("cpu"))
     memory.optimizer_for(memory.held.models.pop())
     memory.held.optimizers.clear()
+
+
+def main():
+    import_all()
     for name in sys.argv[2:]:
         case, folder = for_a_card(CASES[name]) if sys.argv[1] == "cuda" else CASES[name], Path(name)
         result = run(case, folder / "traced", is_traced=True)
