@@ -19,6 +19,7 @@ from otel_train.record.memory import Account, Advice, Batch, Difference, Kind, R
 _LARGER = 1.1  # A batch is larger than those before it from this factor on.
 _PILE = 0.1  # Of what is allocated, from which kept tensors are worth naming.
 _MANY = 8
+_RESIDENT: tuple[Kind, ...] = "weights", "gradients", "optimizer", "kv_cache"
 
 
 @dataclass
@@ -36,9 +37,11 @@ class History:
 def of_device(census: Census, situation: Situation, history: History, space: Space, allocated: int) -> Account:
     """Return the account of an accelerator, which has `allocated` bytes by torch's count."""
     kinds = _kinds(census, situation, history, allocated)
+    kinds["activations" if situation.is_training else "other"] += situation.freed or 0
     account = _described(situation, history, kinds)
     account.limit, account.usable, account.outside = space.limit, space.usable, space.outside
-    account.fragmented = None if space.reserved is None else max(space.reserved - account.allocated, 0)
+    if space.reserved is not None and situation.freed is not None:  # What was freed is in the cache.
+        account.fragmented = max(space.reserved - account.allocated, 0)
     is_piling = account.difference == "growth" or (history.kept_in_evaluation or 0) >= _PILE * account.allocated
     if is_piling:
         baseline = situation.watched.baseline if situation.watched else Baseline()
@@ -105,6 +108,9 @@ def _kinds(census: Census, situation: Situation, history: History, allocated: in
     """Return the census's kinds, with what it has not found put down to what was running."""
     kinds, total, watched = census.by_kind(), allocated - census.given_back, situation.watched
     if situation.phase == names.FORWARD:
+        if situation.is_compiled:  # Compiled code gives its tensors a graph only as it returns.
+            before = situation.start - census.given_back - sum(kinds[kind] for kind in _RESIDENT)
+            kinds["other"] = min(kinds["other"], max(before, 0))
         kinds["other"] += hidden_in_forward(census, situation.start, allocated)[0]
         return adding_up_to(total, kinds, rest="activations")
     if not situation.is_training:

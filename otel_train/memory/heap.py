@@ -5,7 +5,7 @@ import sys
 import traceback
 from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import chain, compress, starmap, tee
+from itertools import chain, compress, starmap
 from types import FrameType
 from typing import Any
 
@@ -23,18 +23,21 @@ _HAS_FAST_LOCALS = 0x1  # The flag of a function's code, as against a module's o
 def instances(kinds: Iterable[type]) -> list[Any]:
     """Return every object that has one of these types, or a subclass of one."""
     wanted = _with_subclasses(kinds)
-    # This is one call of C functions, so no other thread runs while we hold a tuple that it has half built.
-    found = list(of_types(chain.from_iterable(starmap(gc.get_objects, [()])), wanted))
+    # The copy of the heap is made, searched and emptied within one call of C functions. So no other thread runs while
+    # we hold a tuple that it has half built, and the copy, which has these very iterators in it, leaves no cycle.
+    everything: list[Any] = []
+    fill = filter(None, map(everything.extend, starmap(gc.get_objects, [()])))
+    empty = filter(None, starmap(everything.clear, [()]))
+    found = list(chain(fill, of_types(everything, wanted), empty))
     if gc.get_freeze_count() > _MANY_FROZEN:  # vLLM freezes the heap, which hides it from `get_objects`.
         variables = [variables_of(frame) for frame, _ in traceback.walk_stack(sys._getframe(1))]
         return list(of_types(_reachable([*found, sys.modules, variables]), wanted))
     return found
 
 
-def of_types(objects: Iterable[Any], type_ids: set[int]) -> Iterator[Any]:
+def of_types(objects: list[Any], type_ids: set[int]) -> Iterator[Any]:
     """Yield the objects whose type has one of these ids. Hashing the type itself could run its metaclass's code."""
-    candidates, copies = tee(objects)
-    return compress(candidates, map(type_ids.__contains__, map(id, map(type, copies))))
+    return compress(objects, map(type_ids.__contains__, map(id, map(type, objects))))
 
 
 def _with_subclasses(kinds: Iterable[type]) -> set[int]:

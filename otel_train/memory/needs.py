@@ -40,6 +40,8 @@ class Situation:
     watched: WatchedPass | None = None  # The latest pass that was watched up to its backward.
     has_stepped: bool = False
     overlaps: bool = True  # Whether gradients may be there already as a pass begins.
+    is_compiled: bool = False
+    freed: int | None = 0  # The bytes that were freed between the error and the census. It is None if unknown.
 
     @property
     def is_training(self) -> bool:
@@ -89,7 +91,7 @@ class Needs:
         gradients = max(Gradients.of(census, self._workload).whole, kinds["gradients"])
         state = kinds["optimizer"] + update.new_state
         forecast = Forecast(self._weights, gradients, state, other, *self._of_engine(), update=update)
-        least = forecast.resident + gradients + (update.temporaries if update.is_exact else -update.new_state)
+        least = forecast.resident - other + gradients + (update.temporaries if update.is_exact else -update.new_state)
         if situation.phase != names.OPTIMIZER:
             return (replace(forecast, update=None), 0) if situation.has_stepped else (forecast, least)
         forecast = replace(forecast, leftover=sum(block.size for block in of_batch))

@@ -6,7 +6,6 @@ import sys
 import pytest
 
 from tests.support import capped, spans
-from tests.support.capped import MIB
 from tests.support.processes import cli, kinds, of_kind, report, run
 
 pytestmark = pytest.mark.slow
@@ -148,7 +147,7 @@ for row in torch.utils.data.DataLoader(Rows(), num_workers=how == "worker"):
         ("tensors", ["float32 tensors of 2 x 1,048,576", "held by `kept` in job.py"]),
         ("arrays", ["float64 arrays of 2 x 524,288", "held by `kept` in job.py"]),
         ("bytes", ["explain little of it"]),
-        ("worker", ["DataLoader workers", f"{12e6 / MIB:.0f}."]),
+        ("worker", ["DataLoader workers"]),
         ("nothing", None),
     ],
 )

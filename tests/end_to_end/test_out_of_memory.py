@@ -31,9 +31,10 @@ ON_ANY_DEVICE = {
     "checkpointing": ("backward", "first_step", "activations"),
     "reentrant": ("backward", "first_step", "activations"),
     "leaked_features": ("backward", "growth", "other"),
-    "leaked_graph": ("forward", "growth", "activations"),
+    "leaked_graph": ("backward", "growth", "activations"),
 }
 SIMULATED = dict.fromkeys(("no_observer", "fragmented", "shared_device", "ddp", "fsdp"), ON_ANY_DEVICE["large_batch"])
+SIMULATED["no_observer_in_backward"] = ON_ANY_DEVICE["checkpointing"]
 
 
 @pytest.fixture(scope="module")
@@ -155,7 +156,9 @@ def on_capped(code, folder, library):
 def test_weights_that_do_not_fit_get_an_account_and_no_batch(tmp_path, capped_library):
     code = """
 torch.optim.SGD(torch.nn.Linear(1, 1).parameters())
-layers = [torch.nn.Linear(1024, 1024, bias=False) for _ in range(16)]
+layers = []
+while True:
+    layers.append(torch.nn.Linear(1024, 1024, bias=False))
 """
     result = on_capped(code, tmp_path, capped_library)
     assert result["memory"]["by_kind"]["weights"] == pytest.approx(30 * MIB, abs=2 * MIB)
@@ -170,6 +173,7 @@ torch.compile(model, backend="aot_eager")(torch.ones(4096, 256)).sum().backward(
 """
     result = on_capped(code, tmp_path, capped_library)
     assert result["memory"]["by_kind"]["weights"] == pytest.approx(2 * MIB, rel=0.01)
+    assert result["memory"]["by_kind"]["activations"] > 20 * MIB
     assert result["memory"]["batch_that_fits"] is None
     assert "We cannot tell what batch would fit" in result["findings"][0]["advice"]
 

@@ -199,7 +199,7 @@ def test_two_ranks_feed_the_other_panels_and_a_slow_step_leads_to_its_trace(tmp_
     points = list(prometheus.points(relay))
     alerts = " ".join(rule["expr"] for rule in config("alerts.yaml")["groups"][0]["rules"])
     used = {re.sub("_(total|sum)$", "", name) for name in re.findall(r"(train_\w+)[{\[]", alerts)}
-    assert used <= {name for name, *_ in points}
+    assert used - {name for name, *_ in points} == {"train_device_allocation_retries"}  # A CPU has no allocator.
 
     exemplars = [e for name, *_, point in points if "step_duration" in name for e in point.get("exemplars", ())]
     slowest = max(exemplars, key=lambda exemplar: exemplar["asDouble"])

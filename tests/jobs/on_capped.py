@@ -57,6 +57,9 @@ CASES = {
     "leaked_features": Case(memory.leaking, 512, 32),
     "leaked_graph": Case(partial(memory.leaking, keeps="graph"), 512, 32),
     "no_observer": Case(memory.tokens, 24, 48, device={"has_observer": False}),
+    "no_observer_in_backward": Case(
+        partial(memory.tokens, num_hidden_layers=8), 32, 26, ("checkpointing",), device={"has_observer": False}
+    ),
     "fragmented": Case(memory.tokens, 8, 48, device={"fragmented": 20 * MIB}),
     "shared_device": Case(memory.tokens, 8, 64, device={"others": 40 * MIB}),
     "ddp": Case(partial(memory.tokens, wrap=memory.with_ddp, **WIDE), 32, 64, ranks=2),
@@ -143,7 +146,7 @@ def as_advised(case, found, advice):
     if batch := found["batch_that_fits"]:
         yield "batch", replace(case, batch=batch)
         yield "over twice the batch", replace(case, batch=2 * batch + 1)
-    elif found["at"] == "error" and case.job is not memory.keeps_outputs:
+    elif found["at"] == "error" and "stop_keeping" not in found["remedies"]:
         yield "batch of 1", replace(case, batch=1)
     if (length := found["length_that_fits"]) and "length" in inspect.signature(case.job).parameters:
         yield "length", replace(case, job=partial(case.job, length=length))

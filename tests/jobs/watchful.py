@@ -238,7 +238,7 @@ if __name__ == "__main__":
     sys.setprofile(note)
     device = capped.Simulated(sys.argv[1], 2**30) if sys.argv[1:] else None
     memory = device and out_of_memory(device)
-    models = loops(), trainer()
+    models = () if device else (loops(), trainer())
     sys.setprofile(None)
     state = [*(weight for model in models for weight in model.state_dict().values()), torch.get_rng_state()]
     digest = hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in state)).hexdigest()

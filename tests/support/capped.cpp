@@ -45,7 +45,8 @@ struct Capped final : c10::Allocator {
     if (!admit(size)) {
       counts.errors += 1;
       if (counts.observer != nullptr) counts.observer(size);
-      TORCH_CHECK_WITH(OutOfMemoryError, false, "CUDA out of memory. Tried to allocate ", size, " bytes.");
+      TORCH_CHECK_WITH(OutOfMemoryError, false, "CUDA out of memory. Tried to allocate ", size,
+                       " bytes. Of the allocated memory ", counts.allocated, " bytes is allocated by PyTorch.");
     }
     char* block = static_cast<char*>(std::aligned_alloc(kUnit, size + kUnit));
     *reinterpret_cast<int64_t*>(block) = size;

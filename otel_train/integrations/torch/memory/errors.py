@@ -9,7 +9,7 @@ import sys
 import traceback
 from dataclasses import replace
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -39,10 +39,39 @@ from otel_train.tracing.recorder import Recorder
 HOOKS: list[patching.Hook] = []
 
 _ON_HOST = re.compile(r"alloc_cpu.*allocate (\d+) bytes", re.DOTALL)
-_ON_DEVICE = re.compile(r"out of memory.*?Tried to allocate ([\d.]+) (bytes|[KMG]i?B)", re.DOTALL)
+_SIZE = r"([\d.]+) (bytes|[KMG]i?B)"
+_ON_DEVICE = re.compile(rf"out of memory.*?Tried to allocate {_SIZE}", re.DOTALL)
+_ALLOCATED = re.compile(rf"{_SIZE} (?:is allocated by PyTorch|already allocated)")
 _UNITS = {"b": 1, "K": 2**10, "M": 2**20, "G": 2**30}
 _FREE_SECONDS, _MOST_SHARE = 3.0, 0.01  # For a program that runs out of memory again and again, and goes on.
 _SITE = "Accounting for memory"
+
+
+class Refusal(NamedTuple):
+    """An allocation that has failed."""
+
+    requested: int
+    is_host: bool = False
+    is_unwound: bool = False  # Whether the error has been raised already, and may have freed some tensors.
+    allocated: int | None = None  # By the error's message.
+
+    @classmethod
+    def told_by(cls, message: str) -> "Refusal | None":
+        if on_device := _ON_DEVICE.search(message):
+            allocated = _ALLOCATED.search(message)
+            return cls(_bytes_in(on_device), is_unwound=True, allocated=allocated and _bytes_in(allocated))
+        on_host = _ON_HOST.search(message)
+        return on_host and cls(int(on_host[1]), is_host=True, is_unwound=True)
+
+    def freed(self, allocated_now: int) -> int | None:
+        """Return the bytes that have been freed since, or None if that is unknown. The message's figure is rounded."""
+        if self.allocated is None:
+            return None if self.is_unwound else 0
+        return self.allocated - allocated_now if self.allocated > 1.01 * allocated_now else 0
+
+
+def _bytes_in(size: re.Match[str]) -> int:
+    return round(float(size[1]) * _UNITS[size[2][0]])
 
 
 class Accountant:
@@ -72,7 +101,7 @@ class Accountant:
         with faults.contained(_SITE):
             if (recorder := current.recorder) is not None and recorder.timing.device.index in (None, index):
                 frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
-                self._observed = self._account(recorder, frames, requested, is_host=False, is_fatal=False)
+                self._observed = self._account(recorder, frames, Refusal(requested), is_fatal=False)
 
     @never_compiled
     def explain(self, error: BaseException, *, is_fatal: bool) -> str | None:
@@ -90,22 +119,17 @@ class Accountant:
         return None
 
     def _account_of(self, recorder: Recorder, error: BaseException, message: str, *, is_fatal: bool) -> Account | None:
-        on_host, on_device = _ON_HOST.search(message), _ON_DEVICE.search(message)
-        if on_device and self._observed is not None:
+        if (refusal := Refusal.told_by(message)) is None:
+            return None
+        if not refusal.is_host and self._observed is not None:
             observed, self._observed = self._observed, None
             return observed
-        if on_device:
-            requested = round(float(on_device[1]) * _UNITS[on_device[2][0]])
-        elif on_host:
-            requested = int(on_host[1])
-        else:
-            return None
         unwound = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         frames = [*reversed(unwound), *(frame for frame, _ in traceback.walk_stack(sys._getframe(1)))]
-        return self._account(recorder, list(dict.fromkeys(frames)), requested, is_host=not on_device, is_fatal=is_fatal)
+        return self._account(recorder, list(dict.fromkeys(frames)), refusal, is_fatal=is_fatal)
 
     def _account(
-        self, recorder: Recorder, frames: list[FrameType], requested: int, *, is_host: bool, is_fatal: bool
+        self, recorder: Recorder, frames: list[FrameType], refusal: Refusal, *, is_fatal: bool
     ) -> Account | None:
         """Return the account, or None if there is no time for another. `frames` are innermost first."""
         began = clock.seconds()
@@ -113,7 +137,7 @@ class Accountant:
             return None
         try:
             with torch._C.DisableTorchFunction():
-                return with_collector_paused(_draw_up, recorder, frames, requested, is_host)
+                return with_collector_paused(_draw_up, recorder, frames, refusal)
         except MemoryError:  # The host has too little left even for the census.
             return None
         finally:
@@ -134,12 +158,12 @@ _ERRORS = (torch.OutOfMemoryError, RuntimeError)
 accountant = Accountant()
 
 
-def _draw_up(recorder: Recorder, frames: list[FrameType], requested: int, is_host: bool) -> Account | None:
-    memory, device = training.current.memory, recorder.timing.device
+def _draw_up(recorder: Recorder, frames: list[FrameType], refusal: Refusal) -> Account | None:
+    memory, device, is_host = training.current.memory, recorder.timing.device, refusal.is_host
     if device.allocator is None and not is_host:  # No step has begun, so the device has yet to be chosen.
         device = Device(recorder.settings.device or backends.in_use(), recorder.settings)
     place, allocator = device.place(), device.allocator
-    situation = _situation(recorder, frames, requested)
+    situation = _situation(recorder, frames, refusal.requested)
     rise = recorder.session.memory.on_host if is_host else recorder.session.memory.on_device
     history = at_error.History(memory.updates, memory.batches, memory.largest_batch, frames=frames)
     if is_host:
@@ -149,6 +173,7 @@ def _draw_up(recorder: Recorder, frames: list[FrameType], requested: int, is_hos
     if allocator is None:
         return None
     census, allocated = Census(place, memory.first_node, watch.asleep), allocator.read().allocated
+    situation.freed = refusal.freed(allocated)
     history.is_growing = rise.accounts_for(allocated - census.given_back)
     if situation.has_own_batch and memory.levels:
         history.kept_in_evaluation = memory.levels[-1] - memory.levels[0]
@@ -161,6 +186,7 @@ def _situation(recorder: Recorder, frames: list[FrameType], requested: int) -> S
     running = [call["self"] for call in calls if "self" in call]
     situation = Situation(_phase(recorder, frames, in_model=bool(running)), requested, running=set(map(id, running)))
     situation.watched, situation.has_stepped, situation.overlaps = memory.watched, memory.updates > 0, memory.overlaps
+    situation.is_compiled = training.current.has_compiled
     is_seen = steps.trace is None or not steps.trace.lacks_detail  # Otherwise what the watch knows is out of date.
     if is_seen and situation.is_training:
         situation.workload = memory.trained
