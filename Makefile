@@ -105,3 +105,20 @@ smoke: .venv/demo
 	.venv-stacks/bin/python $(PIP) --constraint constraints.txt --requirement tests/stacks/requirements.txt --editable .
 	.venv-stacks/bin/python $(PIP) --no-deps verl==0.9.1
 	touch $@
+
+# The packages in a `.bare.txt` come without their dependencies, most of which are for GPUs, audio or a web page.
+.venv-front-%/ready: $(PACKAGE) tests/front_ends/%.txt tests/front_ends/%.bare.txt .venv/dev
+	$(BORROW)
+	$(@D)/bin/python $(PIP) --no-warn-conflicts --requirement tests/front_ends/$*.txt
+	$(@D)/bin/python $(PIP) --no-deps --requirement tests/front_ends/$*.bare.txt --editable .
+	touch $@
+
+# These two are changed to do without Triton, and without a torchvision that was built for this torch.
+.venv-front-axolotl/on-cpu: .venv-front-axolotl/ready
+	echo "from trl.trainer.utils import entropy_from_logits, selective_log_softmax" \
+		> $$($(@D)/bin/python $(SITE))/axolotl/monkeypatch/trainer/utils.py
+	touch $@
+
+.venv-front-torchtune/on-cpu: .venv-front-torchtune/ready
+	cd $$($(@D)/bin/python $(SITE))/torchvision && truncate --size 0 _meta_registrations.py _autograd_registrations.py
+	touch $@

@@ -241,7 +241,20 @@ def rollouts() -> list[Any]:
         kind: f"{how}({series('completion_length', kind=kind)})"
         for kind, how in (("max", "max"), ("median", "avg"), ("min", "min"))
     }
+
+    def of_each_function(kind: str) -> dict[str, str]:
+        return {"{{train_target}}": f"avg by (train_target) ({series('reward_score', kind=kind)})"}
+
     return [
+        lines("Reward", "Each function's mean score in the latest batch.", "short", of_each_function("mean")),
+        lines("Reward weight", "What each function's score is multiplied by.", "short", of_each_function("weight")),
+        lines(
+            "Reward spread",
+            "The standard deviation of each function's scores on one rank. One that stays at 0 teaches nothing.",
+            "short",
+            of_each_function("std"),
+        ),
+        lines("No score", "The share of completions for which it gave None.", "percentunit", of_each_function("none")),
         lines(
             "Generation latency",
             f"In the steps that generate. {RECENT} {CLICK}",

@@ -40,6 +40,16 @@ def _identity(home: str | None, login: str | None) -> tuple[re.Pattern[str], re.
     return re.compile(f"^(?:{either_home})(?=/|$)"), re.compile(f"(?<=[/_-])(?:{either_login})(?=/)")
 
 
+def public_model_name(source: str) -> str | None:
+    """Return the id that a model was loaded by, or only the last name of its folder. It may look at the disk."""
+    if cached := re.search(r"models--([\w.-]+?)--([\w.-]+)/snapshots/", source):
+        return "/".join(cached.groups())
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not os.path.exists(source.partition("/")[0]):
+        return source
+    last = os.path.basename(public_path(source.rstrip("/") + "/").rstrip("/"))
+    return last[:100] if re.fullmatch(r"\w[\w .+-]*", last) else None
+
+
 def has_file(code: CodeType) -> bool:
     """Return whether the code comes from a file, or was typed into Python, a notebook or `python -c`."""
     return _is_file(code.co_filename) or id(code) in _COMMAND

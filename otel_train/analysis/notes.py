@@ -83,10 +83,15 @@ def _coverage(run: RecordedRun) -> Iterator[str]:
 def _libraries(run: RecordedRun) -> Iterator[str]:
     if caveats := list(filter(None, starmap(supported.caveat, run.launch.libraries.items()))):
         yield " ".join(caveats)
-    if missing := run.measured.facts.missing:
+    if missing := run.measured.facts.listed(names.MISSING):
         yield (
             f"This version of a library has no {', '.join(missing[:_MAX_REASONS])}, so a span is missing. Its time "
             "falls to the phase around it."
+        )
+    if unused := run.measured.facts.listed(names.UNUSED):
+        yield (
+            f"The trainer did not call {' or '.join(unused[:_MAX_REASONS])}, so some spans are missing. Their time "
+            "falls to the phase around them."
         )
 
 

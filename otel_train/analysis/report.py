@@ -42,6 +42,7 @@ from otel_train.analysis.overview import (
 )
 from otel_train.analysis.profile import ProfileReport
 from otel_train.analysis.reading.parse import RecordError
+from otel_train.analysis.rewards import Completions, ModelEntry, RewardEntry, completions, model_entry, reward_entries
 from otel_train.phases import GENERATION, SCORING, STEP_PHASES, TRAINING, phase_named
 from otel_train.record.breakdown import Part
 from otel_train.record.history import SECONDS
@@ -180,6 +181,9 @@ class Figures:
     collectives: list[CollectiveEntry]
     startup: list[StartupEntry]
     memory: MemoryFigures | None
+    model: ModelEntry | None
+    rewards: list[RewardEntry]
+    completions: Completions | None
 
 
 @dataclass
@@ -245,6 +249,9 @@ def build(run: RecordedRun) -> Report:
         collectives=collective_entries(main),
         startup=startup_entries(run),
         memory=memory_figures(run),
+        model=model_entry(run),
+        rewards=reward_entries(run),
+        completions=completions(run),
     )
 
 

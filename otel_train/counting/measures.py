@@ -5,6 +5,7 @@ counting when the export thread calls it.
 """
 
 import math
+import re
 import statistics
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -27,6 +28,7 @@ Measure = Callable[[], Attributes]
 Read = Callable[[Any], Late]
 
 _MEDIA = ("pixel_values", "pixel_values_videos", "input_features")
+_NOT_IDS = re.compile("mask|label|target|pos|type|seg|len|^y$")  # In the names of other matrices of whole numbers.
 _IS_GIVEN = partial(is_not, None)
 
 
@@ -92,6 +94,7 @@ class Pass:
         }
         if "position_ids" in self._late and "attention_mask" not in self._late and "input_ids" in inputs:
             self._late["input_ids"] = read(inputs["input_ids"])
+        self._pads_after_labels = "pads_after_labels" in inputs
         self.cost = cost_for(model, inputs, trained=state.trained)
         self.doubt = model.doubt  # While there is one, the cost is withheld.
         self.has_fused_head = inputs.get("fused_lm_head") is True
@@ -112,7 +115,10 @@ class Pass:
         """Return the pass that a call with these arguments makes, or None unless its input is a batch of tokens."""
         inputs = entries(args[0]) if args else {}
         inputs.update(kwargs)
-        for ids in (inputs.pop("input_ids", None), *args[:1]):
+        candidates = [inputs.pop("input_ids", None), *args[:1]]
+        if candidates[0] is None and not model.is_pretrained:
+            candidates += [value for name, value in inputs.items() if type(name) is str and not _NOT_IDS.search(name)]
+        for ids in candidates:
             if ids is not None and _is_matrix(ids) and not plain(ids).is_floating_point():
                 inputs["input_ids"] = ids
                 break
@@ -146,6 +152,8 @@ class Pass:
         bounds, ids = self._get("cu_seq_lens_q"), self._get("input_ids")
         if ids is not None and positions is not None:
             mask = tokens.packed_mask(ids, positions, self._get("labels"), self.model.pad)
+        elif self._pads_after_labels and mask is None and (labels := self._get("labels")) is not None:
+            mask = tokens.up_to_last_label(labels)
         lengths: Lengths
         if bounds is not None and positions is None:
             lengths = np.diff(bounds.ravel()).tolist()
@@ -266,4 +274,8 @@ def rewards(scores: Sequence[Any], *, nan_is_none: bool = True) -> Attributes:
     """
     given = [float(score) for score in scores if score is not None and not (nan_is_none and math.isnan(score))]
     counted: Attributes = {names.REWARD_COUNT: len(scores), names.REWARD_NONE: len(scores) - len(given)}
-    return counted | ({names.REWARD_MEAN: sum(given) / len(given)} if given else {})
+    if not given:
+        return counted
+    mean = given[0] if len(set(given)) == 1 else sum(given) / len(given)
+    variance = sum((score - mean) * (score - mean) for score in given) / len(given)
+    return counted | {names.REWARD_MEAN: mean, names.REWARD_STD: math.sqrt(variance)}

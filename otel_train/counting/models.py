@@ -1,5 +1,6 @@
 """Keeps what is known about each model that has been called, beside the model and never on it."""
 
+import functools
 import sys
 from collections.abc import Iterator
 from functools import partial
@@ -10,6 +11,7 @@ from weakref import ref
 
 import msgspec
 
+from otel_train import privacy
 from otel_train.counting.flops import Cost
 from otel_train.counting.layers import (
     all_layers,
@@ -80,6 +82,9 @@ class Model:
         self._is_sharded = library_attribute(model, "_get_fsdp_state") is not None
         whole = next(filter(is_transformers_model, layers)) if self.is_pretrained else model
         config = stored(whole, "config")
+        self.trained_sizes: dict[bytes, int] = {}  # By which of the weights take gradients.
+        self._source = fields(config).get("_name_or_path")
+        self._class_name = privacy.public_class_name(type(whole)) or "a model"
         self.pad = option_of(config, "pad_token_id")
         self.has_source = option_of(config, "is_encoder_decoder") is True
         self.is_causal = not self.has_source and (can_generate(whole) or not self.is_pretrained)
@@ -118,6 +123,18 @@ class Model:
         else:
             dtype = backends.matmul_dtype(device.type, weights[0].dtype, convolves=self._convolves_mostly)
         return ModelState(device, dtype, bytes(map(_TAKES_GRADIENT, weights)), bool(attributes.get("training", True)))
+
+    def count_trained(self, trained: bytes) -> int:
+        """Return how many of its parameters take gradients now. `trained` is from its present state."""
+        if len(self.trained_sizes) > 16:
+            self.trained_sizes.clear()
+        self.trained_sizes[trained] = sum(map(size_of, filter(_TAKES_GRADIENT, all_weights(self.module()))))
+        return self.trained_sizes[trained]
+
+    @functools.cached_property
+    def public_name(self) -> str:
+        """Return the hub's id for the model, or the last name of its folder, or else the name of its class."""
+        return (type(self._source) is str and privacy.public_model_name(self._source)) or self._class_name
 
     def _mixed_precision_dtype(self, weight: Any) -> str:
         """Return the format of its matmuls where Accelerate or FSDP may switch another on only inside the call."""

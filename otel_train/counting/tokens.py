@@ -61,3 +61,8 @@ def completion_lengths(tokens: Array, end_tokens: Collection[int], pad: int | No
             truncated += length == width
         found.append(length)
     return found, truncated
+
+
+def up_to_last_label(labels: Array) -> Array:
+    """Return the mask of a batch that is padded on the right, in which each sample ends with a label."""
+    return np.logical_or.accumulate((labels != IGNORED_LABEL)[:, ::-1], axis=1)[:, ::-1]

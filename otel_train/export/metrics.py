@@ -22,6 +22,7 @@ from otel_train.phases import NON_TRAINING, phase_named
 from otel_train.record import history, stacks
 from otel_train.record.breakdown import Part, is_evaluation, part_of
 from otel_train.record.host_bound import Calibration, HostBound
+from otel_train.record.scores import Scores
 from otel_train.record.spans import Attributes, SpanData
 from otel_train.record.state import RankState
 from otel_train.record.summary import RankStep
@@ -149,6 +150,8 @@ class Metrics:
         if summary.memory.retries is not None:  # The allocator has summed them already.
             self._values[names.RETRIES][()] = summary.memory.retries
         self._note_device(summary)
+        if summary.scores is not None:
+            self._note_scores(summary.scores)
         if name := rank.attributes.get(names.RUN_NAME):
             self._values[names.RUN_INFO] = {((names.RUN_NAME, str(name)),): 1}
         for span, part in breakdown.booked:
@@ -185,6 +188,17 @@ class Metrics:
         if step.sensors is not None:
             throttled = self._values[names.THROTTLED_GAUGE]
             throttled.update(dict.fromkeys(throttled, 0) | dict.fromkeys(map(_kind, step.sensors.throttled), 1))
+
+    def _note_scores(self, by_function: dict[str | None, Scores]) -> None:
+        series = self._values[names.REWARD_GAUGE]
+        for target, scores in by_function.items():
+            figures = {"weight": scores.weight, "mean": scores.mean, "std": scores.std, "none": scores.none_share}
+            for kind, value in figures.items():
+                labels = self._labels_of(Part(names.REWARD, target)) + _kind(kind)
+                if value is None:
+                    series.pop(labels, None)
+                else:
+                    series[labels] = value
 
     def _count(self, step: RankStep, rank: SpanData) -> None:
         """Add the step's time, tokens and FLOPs to the counters. An unknown figure starts no series at zero."""

@@ -17,7 +17,8 @@ _FILES = {
         *("torch.modules", "torch.data", "torch.loop", "torch.distributed", "torch.pipelining", "torch.tools"),
         *("torch.saving", "torch.groups", "torch.memory.errors"),
         *("trainers.accelerate", "trainers.deepspeed", "trainers.lightning", "trainers.transformers"),
-        *("rl.trl", "rl.trl_async", "rl.verl", "rl.vllm"),
+        "trainers.torchtune",
+        *("rl.trl", "rl.trl_async", "rl.verl", "rl.vllm", "rl.swift"),
     ),
     "huggingface_hub": ("stages",),
     "ray": ("ray.remote_calls",),
@@ -43,3 +44,5 @@ def _load(library: ModuleType) -> None:
                 patching.apply_on_import(hook)
             if hasattr(file, "install"):
                 file.install()
+            if hasattr(file, "methods_of"):
+                importlib.import_module(f"{__name__}.trainers.adapters").register(file.methods_of)

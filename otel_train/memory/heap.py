@@ -26,8 +26,8 @@ def instances(kinds: Iterable[type]) -> list[Any]:
     # The copy of the heap is made, searched and emptied within one call of C functions. So no other thread runs while
     # we hold a tuple that it has half built, and the copy, which has these very iterators in it, leaves no cycle.
     everything: list[Any] = []
-    fill = filter(None, map(everything.extend, starmap(gc.get_objects, [()])))
-    empty = filter(None, starmap(everything.clear, [()]))
+    fill: Iterator[Any] = filter(None, map(everything.extend, starmap(gc.get_objects, [()])))
+    empty: Iterator[Any] = filter(None, starmap(everything.clear, [()]))
     found = list(chain(fill, of_types(everything, wanted), empty))
     if gc.get_freeze_count() > _MANY_FROZEN:  # vLLM freezes the heap, which hides it from `get_objects`.
         variables = [variables_of(frame) for frame, _ in traceback.walk_stack(sys._getframe(1))]

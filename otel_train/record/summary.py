@@ -16,6 +16,7 @@ from otel_train.record import tables
 from otel_train.record.breakdown import UNEXPLAINED, WAITING, Breakdown, Part, is_evaluation
 from otel_train.record.memory import Memory
 from otel_train.record.process import Process
+from otel_train.record.scores import Scores
 from otel_train.record.sensors import Sensors
 from otel_train.record.spans import Attributes, SpanData
 
@@ -151,6 +152,7 @@ class RankStep(Struct, gc=False):
     crowding: Crowding | None
     training: int  # Which of its process's trainings, counted from 1. It is 0 where the record does not say.
     reward: float | None  # The trainer's own, or else the sum of the reward functions' means. It may be NaN.
+    scores: dict[str | None, Scores] | None  # By the reward function's name.
     equal_rewards: float | None  # The share of groups whose rewards are all equal.
     not_finite: str | None  # "loss" or "gradient norm".
     overlapped: dict[Part, float] | None  # Of a part's self time, the seconds in which another ran beside it.
@@ -205,6 +207,7 @@ class _Detail(Struct):
     hidden_waits: list[Part]
     settings: dict[str, float]
     reward: float | None = None
+    scores: dict[str | None, Scores] | None = None
     overlapped: dict[Part, float] | None = None
     passes: "array[float] | None" = None
 
@@ -245,6 +248,7 @@ def summarise(process: Process, rank: SpanData, breakdown: Breakdown) -> RankSte
         crowding=_crowding(rank) if names.THREADS in attributes else None,
         training=int(number(names.TRAINING) or 0),
         reward=_reward_in(rank, names.REWARD_TOTAL) if names.REWARD_TOTAL in attributes else detail.reward,
+        scores=detail.scores,
         equal_rewards=number(names.EQUAL_REWARDS),
         not_finite=attributes.get(names.NOT_FINITE),
         overlapped=detail.overlapped,
@@ -309,7 +313,7 @@ def _from_spans(breakdown: Breakdown) -> _Detail:
         passes.sort(key=lambda span: span.start)
         detail.passes = array("f", [_SIGNS[s.phase] * max(s.seconds - waited.get(s.span_id, 0), 1e-9) for s in passes])
     if calls:
-        detail.reward = _sum_of_means(calls)
+        detail.reward, detail.scores = _sum_of_means(calls), _scores(calls)
         detail.overlapped = _overlapped(calls, detail.parts) if len(calls) > 1 else None
     return detail
 
@@ -324,6 +328,14 @@ def _sum_of_means(calls: list[tuple[SpanData, Part]]) -> float | None:
             sums[part] += mean * scores
             counts[part] += scores
     return sum(sums[part] / counts[part] for part in sums) if sums else None
+
+
+def _scores(calls: list[tuple[SpanData, Part]]) -> dict[str | None, Scores] | None:
+    found: defaultdict[str | None, list[Scores]] = defaultdict(list)
+    for span, part in calls:
+        if part.phase == names.REWARD and (scores := Scores.of(span)) is not None:
+            found[part.target].append(scores)
+    return {target: Scores.pooled(parts) for target, parts in found.items()} or None
 
 
 def _reward_in(span: SpanData, attribute: str) -> float | None:

@@ -211,6 +211,10 @@ class Recorder:
         self.steps.close_manual(root, failure_of(error))
         self.session.charge(clock.nanoseconds() - excused.nanoseconds - began)
 
+    def phases_seen(self) -> set[str]:
+        """Return the phases of all the spans that have opened in this process."""
+        return {label.phase for label in list(self._labels.known.values())}
+
     def entered(self) -> Iterator[Span]:
         return context.entered()
 

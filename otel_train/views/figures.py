@@ -10,7 +10,7 @@ from otel_train.analysis.diagnosis.finding import FAULTS, Finding, count, durati
 from otel_train.analysis.report import PhaseRow, Rates, Report
 from otel_train.record.blame import place
 from otel_train.record.breakdown import Part
-from otel_train.views import device, memory
+from otel_train.views import device, memory, rewards
 from otel_train.views.tables import Table, amount, percent, teraflops
 
 _MAX_ROWS = 40
@@ -62,6 +62,7 @@ def job_lines(report: Report) -> Iterator[str]:
     elif job.endings and job.endings[0].how == "keyboard":  # Any other ending has a finding, or needs no word.
         yield f"It {_in_words(job.endings[0])}."
     yield from device.lines(report)
+    yield from rewards.model_lines(report)
 
 
 def _name_of(ending: LaunchEnding, endings: list[LaunchEnding]) -> str:
@@ -214,6 +215,7 @@ def _startup_table(report: Report) -> Table:
 
 
 def other_tables(report: Report) -> Iterator[Table]:
+    yield from rewards.tables(report)
     if report.pipeline_stages:
         rows = [
             [f"{s.stage}", f"{s.ranks:,}", duration(s.own_seconds), duration(s.wait_seconds)]
@@ -279,7 +281,7 @@ def facts(report: Report) -> Iterator[str]:
             yield f"Decoding: {duration(rates.seconds_per_token)} a token{read}{use}."
     if report.rates.samples_per_second:
         yield f"Samples a second, on one device: {amount(report.rates.samples_per_second)}."
-    if report.parameters:
+    if report.parameters and not (report.model and list(report.parameters) == ["policy"]):
         yield f"Parameters: {', '.join(f'{name} {amount(size)}' for name, size in report.parameters.items())}."
     yield from memory.facts(report)
     for profile in report.profiles[-8:]:

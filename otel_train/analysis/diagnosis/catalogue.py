@@ -1,6 +1,7 @@
 """Draws a run's findings: from its checks, and from each role's ledger."""
 
 from dataclasses import replace
+from functools import partial
 
 from otel_train import names
 from otel_train.analysis.diagnosis import attributes, changes, excess, hotspots, levels, outside, stalls
@@ -53,7 +54,9 @@ def findings(run: RecordedRun, ledgers: list[Ledger] | None = None) -> list[Find
         of_roles += [attributes.mentioned(ledger.run, finding) for find in _IN_ORDER for finding in find(books)]
     found += _once_each(of_roles) if len(run.views) > 1 else stalls.added_to(of_roles, run)
     found += [*idle.find(run), *outside.find(run)]
-    return sorted((_placed(run, finding) for finding in found), key=_seriousness)
+    # Steps that teach nothing are not worth speeding up.
+    first = (*_FIRST, "truncation") if any(finding.kind == "no_signal" for finding in found) else _FIRST
+    return sorted((_placed(run, finding) for finding in found), key=partial(_seriousness, first))
 
 
 def _once_each(found: list[Finding]) -> list[Finding]:
@@ -79,5 +82,5 @@ def _placed(run: RecordedRun, finding: Finding) -> Finding:
     return replace(finding, summary=role + finding.summary, launch=finding.launch or run.launch.id or None, steps=steps)
 
 
-def _seriousness(finding: Finding) -> tuple[int, float]:
-    return _FIRST.index(finding.kind) if finding.kind in _FIRST else len(_FIRST), -(finding.seconds or 0)
+def _seriousness(first: tuple[str, ...], finding: Finding) -> tuple[int, float]:
+    return first.index(finding.kind) if finding.kind in first else len(first), -(finding.seconds or 0)

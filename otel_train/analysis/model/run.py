@@ -51,9 +51,11 @@ class Facts:
 
     @property
     def missing(self) -> list[str]:
-        """Return the hook points that the libraries did not have."""
-        hook_points = self.about.get(names.MISSING)
-        return list(map(str, hook_points)) if isinstance(hook_points, list) else []
+        """Return the hook points that the libraries did not have, and those that the trainer did not call."""
+        return self.listed(names.MISSING) + self.listed(names.UNUSED)
+
+    def listed(self, attribute: str) -> list[str]:
+        return list(map(str, found)) if isinstance(found := self.about.get(attribute), list) else []
 
     def add(self, other: "Facts") -> None:
         self.parameters |= other.parameters

@@ -33,7 +33,8 @@ _MAX_CALLS = 2000  # Kept of each span that has attributes of the user's.
 _NOT_THE_USERS = ("train.", "gen_ai.", "code.", "thread.", "error.")
 _NOTABLE = frozenset((names.REMOTE, names.RECOMPILE_REASON, names.PARAMETERS, names.FLOPS_UNKNOWN))
 _OF_RANK = frozenset(
-    (names.PARAMETERS, names.FROZEN_PARAMETERS, names.RUN_NAME, names.MISSING, names.OUTPUT_DIGEST, names.FLOPS_UNKNOWN)
+    {names.PARAMETERS, names.FROZEN_PARAMETERS, names.TRAINED_PARAMETERS, names.MODEL_NAME, names.RUN_NAME}
+    | {names.MISSING, names.UNUSED, names.OUTPUT_DIGEST, names.FLOPS_UNKNOWN}
 )
 
 

@@ -34,6 +34,7 @@ GAUGES = {
     **dict.fromkeys((names.PROGRESS_AGE, names.PROGRESS_LIMIT), "s"),
     **dict.fromkeys((names.MEMORY, names.HOST_MEMORY_GAUGE), "By"),
     **dict.fromkeys((names.HOST_BOUND, names.UTILIZATION_GAUGE, names.THROTTLED_GAUGE), ""),
+    names.REWARD_GAUGE: "",
     names.POWER_GAUGE: "W",
     names.BANDWIDTH: "By/s",
     names.COMPLETION_LENGTH: "{token}",

@@ -5,6 +5,7 @@ import os
 import re
 import socket
 import sys
+from collections.abc import Collection
 from dataclasses import replace
 
 from otel_train import names, settings
@@ -23,6 +24,13 @@ _ROLES = {
     names.ROLLOUT: "rollout|generat|llm|sglang|sampler|^server$|httpserver",
     names.DRIVER: "taskrunner",
     "agent": "agentloop",
+}
+# An agent generates and scores too, and a judge may generate.
+_ROLE_BY_PHASE = {
+    names.BACKWARD: names.TRAINER,
+    names.SAMPLE: "agent",
+    names.REWARD: names.REWARD,
+    names.GENERATE: names.ROLLOUT,
 }
 
 
@@ -46,17 +54,23 @@ class Worker:
     def __init__(self) -> None:
         self.is_actor = False
         self.trains = False
+        self.seen_as: str | None = None  # The role that its own spans show.
         self.name = ""  # The name of its class, or of its first task.
         self._numbers: dict[str, int] = {}
 
     @property
     def facts(self) -> object:
         """Return the facts on which the worker's identity depends, so that a change in them can be noticed."""
-        return self.name, self.trains, identity.position()
+        return self.name, self.trains, self.seen_as, identity.position()
+
+    def note_work(self, phases: Collection[str]) -> None:
+        """Take the role from the phases that the worker has had spans of. The first that shows one stands."""
+        if self.seen_as is None and role_of(self.name) != names.DRIVER:
+            self.seen_as = next((role for phase, role in _ROLE_BY_PHASE.items() if phase in phases), None)
 
     def identify(self) -> Process:
         run, launch, born = json.loads(os.environ[VARIABLE])
-        role = names.TRAINER if self.trains else role_of(self.name)
+        role = names.TRAINER if self.trains else self.seen_as or role_of(self.name)
         if not self.is_actor and role not in (*_ROLES, names.TRAINER):
             role = "task"  # It will run others too.
         own_group = self.name[:60] if self.is_actor else "tasks"

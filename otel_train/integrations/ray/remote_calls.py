@@ -160,6 +160,8 @@ def _serve(recorder: Recorder, name: str, carried: dict[str, Any] | None) -> Aro
 def _update_identity(recorder: Recorder) -> None:
     global _known_as
     _worker.trains |= recorder.steps.trainings.has_optimizer
+    if _worker.seen_as is None and not recorder.steps.has_led:
+        _worker.note_work(recorder.phases_seen())
     if job.VARIABLE in os.environ and (facts := _worker.facts) != _known_as:
         _known_as = facts
         recorder.session.become_worker(_identify)

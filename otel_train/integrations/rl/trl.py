@@ -1,27 +1,27 @@
 """Hooks for TRL's rollouts, rewards, log-probabilities and tools. The rest of a step is the Trainer's."""
 
 import sys
-from collections import Counter
 from contextlib import ExitStack
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from otel_train import names
 from otel_train.counting import measures
 from otel_train.counting.models import model_of, unwrap
-from otel_train.devices.readback import Late
 from otel_train.integrations import patching
-from otel_train.integrations.hooks import Around, Call, HookFunction, inside, once, phase, wrap
+from otel_train.integrations.hooks import Around, Call, inside, once, phase, wrap
 from otel_train.integrations.imports import when_imported
 from otel_train.integrations.patching import Hook, swapped
+from otel_train.integrations.rl import rewards
+from otel_train.integrations.torch import training
 from otel_train.integrations.torch.modules import account
 from otel_train.integrations.torch.state import unobserved
-from otel_train.passive import contents, entries, is_async
+from otel_train.integrations.trainers.adapters import Method
+from otel_train.passive import contents, declares, entries, is_async
 from otel_train.phases import phase_named
-from otel_train.record.spans import Attributes
 from otel_train.signal_safe import WeakMap
 from otel_train.supported import release
 from otel_train.tracing.recorder import Recorder
@@ -41,24 +41,14 @@ _METRICS = {names.REWARD_TOTAL: "reward", names.EQUAL_REWARDS: "frac_reward_zero
 _TOOL_TABLES = ("_sync_tool_dicts", "_async_tool_dicts", "_sync_tool_dict", "_async_tool_dict", "_tool_dict")
 
 
-def reward_targets(function_names: list[str]) -> list[str]:
-    """Return a distinct target for each reward function. Where TRL has one name for two, the second is "name 2"."""
-    seen: Counter[str] = Counter()
-    targets = []
-    for name in function_names:
-        seen[name] += 1
-        targets.append(name if seen[name] == 1 else f"{name} {seen[name]}")
-    return targets
-
-
 class _Scoring:
     """One round of rewards. TRL profiles each function under its name, the async ones after the others."""
 
     def __init__(self, trainer: Any) -> None:
         functions = trainer.reward_funcs
-        targets = reward_targets(trainer.reward_func_names)
+        known = rewards.of_trainer(trainer)
         order = sorted(range(len(functions)), key=lambda column: is_async(functions[column]))
-        self._due = [(trainer.reward_func_names[column], column, targets[column]) for column in order]
+        self._due = [(trainer.reward_func_names[column], column, known[column]) for column in order]
         self._functions = functions
         self.spans: dict[int, Span] = {}
         self.function: Any = None  # The one whose span was given out last.
@@ -66,8 +56,8 @@ class _Scoring:
     def span_for(self, label: str) -> Span | None:
         if not self._due or self._due[0][0] != label:
             return None
-        _, column, target = self._due.pop(0)
-        self.spans[column], self.function = Span(names.REWARD, target), self._functions[column]
+        _, column, known = self._due.pop(0)
+        self.spans[column], self.function = known.span(), self._functions[column]
         return self.spans[column]
 
 
@@ -118,15 +108,10 @@ def calculate_rewards(recorder: Recorder, call: Call) -> Around:
         rest.enter_context(Span(names.ADVANTAGES))
     # All ranks' rows, in order, with a column for each function and NaN for None.
     rows, rank = len(call.get(2, "prompts")), call.instance.accelerator.process_index
-    spans = [(column, span) for column, span in scoring.spans.items() if span.trace is not None]
-    if spans and spans[0][1].trace and torch.is_tensor(gathered):
-        scores = spans[0][1].trace.read(gathered[rank * rows : (rank + 1) * rows])
-        for column, span in spans:
-            span.measure(partial(_column, scores, column))
-
-
-def _column(scores: Late, column: int) -> Attributes:
-    return measures.rewards(scores.get()[:, column].tolist())
+    if torch.is_tensor(gathered):
+        rewards.measure_columns(scoring.spans, gathered[rank * rows : (rank + 1) * rows])
+    if not scoring.spans and call.instance.reward_funcs:
+        training.current.awaited_hooks.add("profiling_context")
 
 
 def scoring_inline(recorder: Recorder, call: Call) -> Around:
@@ -242,37 +227,27 @@ def hidden_states(recorder: Recorder, call: Call) -> Around:
             account(recorder, span, measures.Pass(model, state, ids.shape, inputs, span.trace.read), output)
 
 
-class _Method(NamedTuple):
-    name: str
-    hook: HookFunction
-    since: str = "0"
-    before: str = "999"
-
-
+# Each method of the online trainers has the releases of TRL from which, and before which, it is there.
 _ONLINE = [
-    _Method("_prepare_inputs", prepare_inputs),
-    _Method("_generate_and_score_completions", scoring_inline, before="0.19"),
-    _Method("_calculate_rewards", calculate_rewards, since="0.19"),
-    _Method("_get_per_token_logps", logprobs, before="0.20"),
-    _Method("_get_per_token_logps_and_entropies", logprobs, since="0.20"),
-    _Method("_move_model_to_vllm", phase(names.WEIGHT_SYNC), before="0.28"),
+    (Method("_prepare_inputs", prepare_inputs), "0", "999"),
+    (Method("_generate_and_score_completions", scoring_inline, is_expected=True), "0", "0.19"),
+    (Method("_calculate_rewards", calculate_rewards, is_expected=True), "0.19", "999"),
+    (Method("_get_per_token_logps", logprobs), "0", "0.20"),
+    (Method("_get_per_token_logps_and_entropies", logprobs), "0.20", "999"),
+    (Method("_move_model_to_vllm", phase(names.WEIGHT_SYNC)), "0", "0.28"),
+    (Method("_generate", rollout, is_optional=True), "0.24", "999"),
+    (Method("_tool_call_loop", tool_calls, is_optional=True), "0.26", "999"),
 ]
-_METHODS = {
-    "GRPOTrainer": [*_ONLINE, _Method("_generate", rollout, "0.24"), _Method("_tool_call_loop", tool_calls, "0.26")],
-    "RLOOTrainer": [method._replace(since=max(method.since, "0.22")) for method in _ONLINE],
-    "DistillationTrainer": [_Method("_get_last_hidden_state", hidden_states)],
-}
 
 
-def methods_of(trainer: Any) -> list[tuple[str, HookFunction]]:
-    """Return each method to hook on this trainer, with its hook, for the version of TRL that is installed."""
-    kinds = [kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.trainer.")]
-    return [
-        (method.name, method.hook)
-        for kind in kinds
-        for method in _METHODS.get(kind, ())
-        if release(method.since) <= release(sys.modules["trl"].__version__) < release(method.before)
-    ]
+def methods_of(trainer: Any) -> list[Method]:
+    """Return the methods of a trainer that is like GRPO's and RLOO's, or like the one for distillation."""
+    if (version := getattr(sys.modules.get("trl"), "__version__", None)) is None:
+        return []
+    if all(declares(trainer, name) for name in ("reward_funcs", "_generate_and_score_completions")):
+        return [method for method, since, before in _ONLINE if release(since) <= release(version) < release(before)]
+    is_distilling = all(declares(trainer, name) for name in ("teacher_model", "_get_last_hidden_state"))
+    return [Method("_get_last_hidden_state", hidden_states)] if is_distilling else []
 
 
 def install() -> None:

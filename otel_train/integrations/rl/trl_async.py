@@ -12,7 +12,9 @@ from otel_train.counting import measures
 from otel_train.integrations.hooks import Around, Call, HookFunction, once, wrap
 from otel_train.integrations.patching import Hook, swapped
 from otel_train.integrations.rl import vllm
-from otel_train.integrations.rl.trl import reward_targets, traced_tools
+from otel_train.integrations.rl.rewards import RewardFunction, reward_functions
+from otel_train.integrations.rl.trl import traced_tools
+from otel_train.passive import fields
 from otel_train.record.process import Process
 from otel_train.tracing.recorder import Recorder
 from otel_train.tracing.span import Span
@@ -69,9 +71,9 @@ def tool_calls(recorder: Recorder, call: Call) -> Around:
     yield
 
 
-def _reward(target: str) -> HookFunction:
+def _reward(function: RewardFunction) -> HookFunction:
     def reward(recorder: Recorder, call: Call) -> Around:
-        with Span(names.REWARD, target) as span:
+        with function.span() as span:
             scores = yield
             span.set_attributes(measures.rewards(scores))
 
@@ -80,8 +82,8 @@ def _reward(target: str) -> HookFunction:
 
 def calculate_rewards(recorder: Recorder, call: Call) -> Around:
     loop = call.instance
-    targets = reward_targets(loop.reward_func_names)
-    traced = [wrap(function, _reward(name)) for function, name in zip(loop.reward_funcs, targets, strict=False)]
+    known = reward_functions(loop.reward_func_names, fields(loop).get("reward_weights"))
+    traced = [wrap(function, _reward(one)) for function, one in zip(loop.reward_funcs, known, strict=False)]
     with swapped(loop, "reward_funcs", traced):
         yield
 

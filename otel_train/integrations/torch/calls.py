@@ -36,6 +36,7 @@ class ModelCall(msgspec.Struct, eq=False):
     counter: OperatorCounter | None = None  # Set if this call is the one that puts it in force.
     first_node: int = 0  # The number of its first autograd node, and then how many it made.
     nodes: int = 0
+    rows: int | None = 0  # Of a call that may have the step's samples. It is None if they cannot be told.
     has_returned: bool = False
     counted_flops: int = 0
     expected: Cost = _NO_COST  # What the count by structure takes it to run.

@@ -2,7 +2,7 @@
 
 import gc
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from threading import get_ident
 from typing import Any
@@ -17,6 +17,7 @@ from otel_train.integrations.hooks import Around, Call, Shortcut, detail, once, 
 from otel_train.integrations.patching import Hook
 from otel_train.integrations.stages import show_rank
 from otel_train.integrations.torch import training
+from otel_train.integrations.torch.by_hand import Witness
 from otel_train.integrations.torch.distributed import gradient_waits
 from otel_train.integrations.torch.state import thread
 from otel_train.integrations.torch.work import PARTIAL_BACKWARD
@@ -34,7 +35,7 @@ _OWN_GRADIENTS = "the loop uses `torch.autograd.grad` or `create_graph`"
 
 def _takes_backward(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Count a backward pass inside a step without detail. One that may begin the next step is left to the hook."""
-    if recorder.steps.due:
+    if recorder.steps.due or recorder.detector.looks_around_backward:
         return False
     if kwargs.get("accumulate_grad") is not False:
         recorder.state_file.words[BACKWARD_PASSES] += _graph_task() == _NO_BACKWARD
@@ -50,9 +51,11 @@ def backward(recorder: Recorder, call: Call) -> Around:
     if steps.skips_detail and _takes_backward(recorder, call.args, call.kwargs):
         return
     is_grad, is_nested = call.kwargs.get("accumulate_grad") is False, _graph_task() != _NO_BACKWARD
+    outputs, _, _, creates_graph, inputs = call.args[:5]
+    has_no_optimizer = steps.detecting and not steps.trainings.has_optimizer and not (is_grad or is_nested)
+    witness = _before_pass_by_hand(recorder, outputs) if has_no_optimizer and call.outer is None else None
     is_wanted = steps.trace is not None or (not is_grad and recorder.in_training())
     recorder.state_file.words[BACKWARD_PASSES] += is_wanted and not is_grad and not is_nested
-    outputs, _, _, creates_graph, inputs = call.args[:5]
     loss = outputs[0] if outputs and issubclass(type(outputs[0]), torch.Tensor) else None
     root = None if loss is None else loss.grad_fn
     is_on_cpu = loss is not None and loss.is_cpu and recorder.timing.device.module is None
@@ -93,6 +96,48 @@ def backward(recorder: Recorder, call: Call) -> Around:
     finally:
         thread.is_unobserved, state.parallelism.syncs_gradients = was_unobserved, False
         recorder.backward_ended(outer_pass)
+    if witness is not None:
+        _after_pass_by_hand(recorder, witness)
+    elif recorder.detector.has_stepped_in_backward:
+        _after_pass_that_updates(recorder)
+
+
+def _before_pass_by_hand(recorder: Recorder, outputs: Sequence[Any]) -> Witness | None:
+    """Make sure that the right step is open, and return the weight that will show the next update.
+
+    Until its first backward pass, nothing says that the process trains. So the first step begins here.
+    """
+    state, steps = training.current, recorder.steps
+    if steps.trace is not None and not recorder.on_training_thread():
+        return None
+    recorder.detector.look_for_update()
+    if state.witness is None or state.witness.is_gone:
+        state.witness = Witness.behind(outputs)
+    if state.witness is not None and (steps.trace is None or steps.is_complete):
+        steps.begin()
+    return state.witness
+
+
+def _after_pass_by_hand(recorder: Recorder, witness: Witness) -> None:
+    def has_updated() -> bool:
+        if has_changed := witness.has_changed() and (bool(recorder.steps.updates) or not witness.is_gone):
+            _note_update(recorder)
+        return has_changed
+
+    witness.backward_ended()
+    recorder.detector.expect_update_by_hand(has_updated)
+    if not recorder.steps.updates:  # It may only have wanted gradients, and be idle from now on.
+        recorder.session.expect_no_progress()
+
+
+def _after_pass_that_updates(recorder: Recorder) -> None:
+    """Count the optimizers that have stepped inside the backward pass as one, which has stepped at its end."""
+    detector = recorder.detector
+    detector.has_stepped_in_backward = False
+    if not recorder.steps.trainers and (optimizer := detector.in_backward()) is not None:
+        detector.stepping(optimizer)
+        detector.stepped(optimizer)
+    _note_update(recorder)
 
 
 @detail
@@ -165,7 +210,8 @@ def _updated(recorder: Recorder, error: BaseException | None) -> None:
 def optimizer_step(recorder: Recorder, call: Call) -> Around:
     optimizer, steps, detector = call.instance, recorder.steps, recorder.detector
     if recorder.backward is not None or _graph_task() != _NO_BACKWARD:
-        return  # One optimizer for each weight, run from gradient hooks: that is part of backward.
+        detector.steps_in_backward(optimizer)  # Its time is part of backward.
+        return
     if get_ident() != recorder.timing.thread and not recorder.handover.by_update():
         return
     # A step without detail has no span that would show an update to be under way.

@@ -34,6 +34,7 @@ from otel_train.integrations.torch import training
 from otel_train.integrations.torch.calls import ModelCall
 from otel_train.integrations.torch.counter import TRANSFORMED
 from otel_train.integrations.torch.detours import COMPILED
+from otel_train.integrations.torch.inputs import batch_of
 from otel_train.integrations.torch.layers.timer import running
 from otel_train.integrations.torch.memory import watch
 from otel_train.integrations.torch.memory.errors import accountant
@@ -170,16 +171,21 @@ def model_call(recorder: Recorder, call: Call) -> Around:
     # A trainer knows the device better, as when the weights are offloaded.
     if learns and is_plain_loop and str(state.device) != recorder.timing.model_device:
         recorder.use_device(state.device)
+    may_act = outer is None and is_plain_loop and is_trainable and not (model.takes_tokens or now.learner.has_fetched)
+    is_acting: bool | None = False
+    if may_act:
+        is_acting = (
+            now.rollouts.includes_with_gradients(call) if learns else now.rollouts.may_include(call, steps.updates)
+        )
+    if is_acting:
+        yield from now.rollouts.act(recorder, call)
+        return
     if learns and outer is None:
         now.learner.ran(model, is_training=state.is_training)
         if now.rollouts.is_undecided:
             now.rollouts.decide(call)
         span = recorder.open(Span(names.FORWARD))
     else:
-        may_act = outer is None and is_plain_loop and is_trainable and not model.takes_tokens
-        if may_act and not now.learner.has_fetched and now.rollouts.may_include(call):
-            yield from now.rollouts.act(recorder, call)
-            return
         span = _span_for(recorder, outer, model, state, learns=learns)
     if span.trace is None and steps.skips_detail:
         return  # This call has begun a step without detail.
@@ -221,6 +227,8 @@ def model_call(recorder: Recorder, call: Call) -> Around:
             )
     if measured is not None:
         account(recorder, span, measured, output)
+    elif is_acting is None:
+        now.rollouts.lone_calls.follow(batch_of(call), output)
 
 
 def _begins_training(recorder: Recorder, module: Any) -> bool:
@@ -265,13 +273,16 @@ def _note_uncounted(recorder: Recorder, outer: Span | None, module: Any) -> None
 def _pass_of(call: Call, model: Model, state: ModelState, span: Span, *, is_negligible: bool) -> Pass | None:
     """Return the pass to count. If there is none, return None and give the span its dtype and the reason."""
     reason: str | None = None
+    inputs, now = call.kwargs, training.current
+    if now.about_next_batch is not None:
+        inputs, now.about_next_batch = now.about_next_batch | inputs, None
     if torch._C._are_functorch_transforms_active():
         reason = TRANSFORMED
     elif model.is_piece and not model.is_lookup:
         reason = "it ran apart from its model"
     elif not model.takes_tokens:
         reason = None if is_negligible else "it takes no tokens"
-    elif span.trace is not None and (measured := Pass.of(model, state, call.args[1:], call.kwargs, span.trace.read)):
+    elif span.trace is not None and (measured := Pass.of(model, state, call.args[1:], inputs, span.trace.read)):
         if call.instance is not model.module() and _is_replicated(call):
             measured.cost = SPREAD
         elif model.is_part:

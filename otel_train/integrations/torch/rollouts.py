@@ -10,6 +10,8 @@ if all that we can see says that they produce the training data:
   batches that the program keeps and gives to a model in eval mode.
 - They do not end in one short batch, as a data set does.
 - No loss is taken of their results.
+
+acting.py has the two other ways in which a loop is seen to act.
 """
 
 from typing import Any
@@ -19,6 +21,7 @@ import torch
 from otel_train import names
 from otel_train.counting.layers import is_training
 from otel_train.integrations.hooks import Around, Call
+from otel_train.integrations.torch.acting import LoneCalls
 from otel_train.integrations.torch.inputs import batch_of
 from otel_train.integrations.torch.state import unobserved
 from otel_train.passive import is_a
@@ -39,14 +42,33 @@ class Rollouts:
         self._rows = 0  # The most in one of those calls.
         self._first_short_call = 0  # The number of the first with fewer rows than that, counted from 1.
         self._has_loss = False
-        self._collects = False
+        self._collects = self._acts_with_gradients = False
+        self.lone_calls = LoneCalls()
         self._latest: Span | None = None
         self._last_slice: tuple[int, int, int] | None = None
         self._kept_inputs: WeakMap[None] = WeakMap()  # Of the first few calls in eval mode, while they live.
 
-    def may_include(self, call: Call) -> bool:
+    def may_include(self, call: Call, updates: int) -> bool:
         """Return True if this call of a trainable model, without gradients and in no phase, may be a rollout's."""
-        return self.is_undecided or (self._collects and _rows(batch_of(call)) <= self._rows)
+        if self.is_undecided:
+            return True
+        rows = _rows(batch := batch_of(call))
+        if not self._collects and rows == 1 and self.lone_calls.is_acting_without_gradients(batch, updates):
+            self._collects, self._rows = True, 1
+        return self._collects and rows <= self._rows
+
+    def includes_with_gradients(self, call: Call) -> bool | None:
+        """Return whether this call with gradients, in no phase, is a rollout's. Return None if it remains to be seen."""
+        batch = call.args[1] if len(call.args) > 1 and type(call.args[1]) is torch.Tensor else batch_of(call)
+        if batch is None or batch.is_nested:
+            return False
+        if batch.ndim > 1 and batch.shape[0] > 1:
+            self.lone_calls.learns_from_batches = True
+            return False
+        if self.lone_calls.is_ruled_out:
+            return False
+        self._acts_with_gradients = self._acts_with_gradients or self.lone_calls.is_acting_with_gradients()
+        return self._acts_with_gradients or None
 
     def act(self, recorder: Recorder, call: Call) -> Around:
         """Run the call inside a new `generate rollout` span, or extend the last if nothing has come between them."""
@@ -66,8 +88,9 @@ class Rollouts:
 
     def weightless_module_ran(self, module: Any) -> None:
         """Take the calls so far for evaluation if this module is a loss, and has run without gradients."""
-        if self._first and not torch.is_grad_enabled() and is_a(module, torch.nn.modules.loss._Loss):
-            self._has_loss = True
+        if not torch.is_grad_enabled() and is_a(module, torch.nn.modules.loss._Loss):
+            self._has_loss |= bool(self._first)
+            self.lone_calls.loss_taken()
 
     def decide(self, call: Call) -> None:
         """At the first call with gradients, judge the calls before it. If they were evaluation, rename their spans."""

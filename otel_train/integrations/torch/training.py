@@ -3,8 +3,10 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from otel_train.counting.models import forget_models
+from otel_train.integrations.torch.by_hand import Witness
 from otel_train.integrations.torch.layers.schedule import Schedule
 from otel_train.integrations.torch.learner import Learner
 from otel_train.integrations.torch.memory.leaks import LeakSearch
@@ -51,6 +53,9 @@ class TrainingState:
         self.memory = MemoryWatch()
         self.leaks = LeakSearch()
         self.log = TrainerLog()
+        self.awaited_hooks: set[str] = set()  # Those that the trainer's first step should run, and has yet to.
+        self.about_next_batch: dict[str, Any] | None = None  # What a library knows of it, and does not tell the model.
+        self.witness: Witness | None = None  # Of updates by hand.
 
 
 current = TrainingState()

@@ -19,6 +19,7 @@ from otel_train.integrations.torch import backward, inputs
 from otel_train.integrations.torch.batches import Counts, MicroBatch
 from otel_train.integrations.torch.calls import ModelCall
 from otel_train.integrations.torch.counter import OperatorCounter
+from otel_train.integrations.torch.samples import samples_in
 from otel_train.integrations.torch.state import thread
 from otel_train.passive import fields
 from otel_train.record.spans import Attributes
@@ -29,7 +30,7 @@ from otel_train.tracing.trace import Trace
 PARTIAL_BACKWARD = "a backward pass took only some gradients, or built a graph of its own"
 
 _MAX_LOSSES = 8  # Kinds of loss whose graphs are looked over in a training.
-_MEASURED = attrgetter("measured")
+_MEASURED, _PARAMETERS = attrgetter("measured"), attrgetter("parameters")
 
 
 class StepWork(msgspec.Struct, eq=False):
@@ -43,36 +44,41 @@ class StepWork(msgspec.Struct, eq=False):
     open_batch: MicroBatch | None = None  # The last one, until its backward pass begins.
     counter: OperatorCounter | None = None
     models: dict[Model, bool] = {}  # Whether each has learned.
-    samples: int | None = 0
-    has_batch: bool = False  # Whether the samples of the next backward pass have been counted.
+    trained: dict[Model, int] = {}  # The weights that take gradients, of each that has.
+    counts_fetches: bool = True  # A trainer may fetch all of a step's micro-batches in one span.
     needs_count: bool = False
     needs_check: bool = False  # Whether a count by structure was withheld only for want of a check.
 
     def add_model(self, seen: ModelCall, call: Call, updates: int) -> None:
-        """Note the model of a forward pass, and count its samples. The process has made `updates` by now."""
+        """Note the model of a forward pass, and the size of its batch. The process has made `updates` by now."""
         model = seen.model
         self.models[model] = has_learned = seen.learns or self.models.get(model, False)
-        if not has_learned or self.samples is None or model.is_lookup or seen.is_shell:
+        if seen.learns:
+            self.trained[model] = model.trained_sizes.get(seen.state.trained) or model.count_trained(seen.state.trained)
+        if not has_learned or model.is_lookup or updates != self.updates:
             return
-        if seen.measured is not None:
-            self.samples = None
-        elif not self.has_batch and updates == self.updates:
-            batch = inputs.batch_of(call)
-            is_clear = batch is not None and batch.ndim > 1 and not batch.is_nested
-            is_clear = is_clear and (model.is_batch_first or batch.ndim > 3)
-            self.samples, self.has_batch = self.samples + batch.shape[0] if is_clear else None, True
+        batch = None if seen.measured is not None else inputs.batch_of(call)
+        if batch is None or batch.is_nested or batch.ndim < 2 or not (model.is_batch_first or batch.ndim > 3):
+            seen.rows = None
+        else:
+            seen.rows = batch.shape[0]
 
     def attributes(self) -> Attributes:
-        """Return the step's numbers of parameters and samples. A model that is part of another counts once."""
+        """Return the step's model, parameters and samples. A model that is part of another counts once."""
         whole = [
             m
             for m in self.models
             if not any(m is not other and m.module_ids <= other.module_ids for other in self.models)
         ]
+        spans = self.trace.spans if self.counts_fetches else ()
+        fetches = sum(span.phase == names.DATA and span.starts_step for span in spans)
+        learners = [model for model in whole if self.models[model]]
         sums = {
-            names.PARAMETERS: sum(model.parameters for model in whole if self.models[model]),
+            names.MODEL_NAME: learners and max(learners, key=_PARAMETERS).public_name,
+            names.TRAINED_PARAMETERS: sum(self.trained[model] for model in learners),
+            names.PARAMETERS: sum(model.parameters for model in learners),
             names.FROZEN_PARAMETERS: sum(model.parameters for model in whole if not self.models[model]),
-            names.SAMPLES: self.samples,
+            names.SAMPLES: samples_in(self.batches, fetches),
         }
         return {key: value for key, value in sums.items() if value}
 
@@ -116,6 +122,7 @@ class Work:
             return
         if step is None or step.trace is not trace:
             step = self._begin_step(trace, recorder.steps.updates)
+            step.counts_fetches = not recorder.steps.trainers
         numbers: list[int] = []
         if self._needs_count and self._obstacle is None:
             is_bare = call.instance is seen.model.module()
@@ -147,7 +154,7 @@ class Work:
         if (step := self._step) is None or step.trace is not span.trace:
             return
         batch = step.open_batch or self._begin_batch(step, None)
-        batch.backward, step.open_batch, step.has_batch = span, None, False
+        batch.backward, step.open_batch = span, None
         batch.loss_node = 0 if root is None else root._sequence_nr() - batch.first_node
         if not is_whole:
             self.rule_out(PARTIAL_BACKWARD)

@@ -14,12 +14,12 @@ from otel_train.counting.models import model_of, note_transformers_model
 from otel_train.integrations import patching
 from otel_train.integrations.hooks import Around, Call, detail, once, phase
 from otel_train.integrations.patching import Hook
-from otel_train.integrations.rl import trl
 from otel_train.integrations.torch import training
 from otel_train.integrations.torch.memory.errors import accountant
 from otel_train.integrations.torch.saving import load_checkpoint
 from otel_train.integrations.torch.state import thread, unobserved
-from otel_train.integrations.trainers import about, callbacks
+from otel_train.integrations.trainers import about, adapters, callbacks
+from otel_train.integrations.trainers.adapters import Method
 from otel_train.passive import LIBRARIES, contents, entries, fields, library_attribute, owner_of, package_of
 from otel_train.record.spans import Attributes
 from otel_train.tracing.recorder import Recorder
@@ -36,7 +36,8 @@ _DEFAULT_LENGTH = 20
 
 def _hook_trainer(recorder: Recorder, trainer: Any) -> AbstractContextManager[None]:
     """Hook the trainer's own class, and return a context in which ranks share batches as the trainer has them do."""
-    patching.patch_overrides(type(trainer), [*_METHODS, *trl.methods_of(trainer)])
+    expected = adapters.hook(trainer, _METHODS)
+    training.current.awaited_hooks = set(expected if recorder.steps.trainers else ())
     if (device := library_attribute(trainer.args, "device")) is not None:
         recorder.use_device(device)
     patching.patch_overrides(
@@ -116,17 +117,19 @@ def log(recorder: Recorder, call: Call) -> Around:
 def step_counted(recorder: Recorder, call: Call) -> Around:
     """Count an update when the trainer does, since some optimizers step where we cannot see, as inside backward."""
     recorder.steps.weights_updated()
+    if training.current.awaited_hooks:
+        adapters.mention_unused(recorder)
     yield
 
 
 _METHODS = [
-    ("get_batch_samples", batch_samples),
-    ("compute_loss", compute_loss),
-    ("log", log),
-    ("evaluate", evaluate),
-    ("_load_from_checkpoint", restore),
-    ("_load_optimizer_and_scheduler", restore),
-    ("_save_checkpoint", phase(names.CHECKPOINT)),
+    Method("get_batch_samples", batch_samples, is_expected=True),
+    Method("compute_loss", compute_loss),
+    Method("log", log),
+    Method("evaluate", evaluate),
+    Method("_load_from_checkpoint", restore),
+    Method("_load_optimizer_and_scheduler", restore),
+    Method("_save_checkpoint", phase(names.CHECKPOINT)),
 ]
 
 

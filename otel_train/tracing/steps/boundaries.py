@@ -75,6 +75,11 @@ class Steps:
         self._last_failure: Failure | None = None
         self._previous: list[Span] = []  # The spans of the last step with detail before the open one.
 
+    @property
+    def has_led(self) -> bool:
+        """Return whether the process has begun a step of its own, and not only served another's."""
+        return self._ordinal > 0
+
     def expect_step(self, due: bool) -> None:
         self.due = due
         self.skips_detail = not due and self.trace is not None and self.trace.lacks_detail
@@ -108,9 +113,17 @@ class Steps:
         if is_clear or (at_end and self._idle_passes >= _SOME_PASSES):
             warn_once(
                 "no step",
-                "No step was seen: the program runs backward, but no torch.optim.Optimizer has stepped. If it updates "
-                "its weights in another way, put `with otel_train.step():` around each step.",
+                "No step was seen: the program runs backward, but no torch.optim.Optimizer has stepped, and no weight "
+                "was seen to change. If it does update its weights, put `with otel_train.step():` around each step.",
             )
+
+    def may_have_updated(self) -> None:
+        """Count the open step as a whole one if it turns out to be the last, although no update has been seen."""
+        self.updated_at, self._update_time = len(self.trace.spans) if self.trace else 0, clock.nanoseconds()
+
+    def describe(self, about: Attributes) -> None:
+        """Add to what the steps of this training say of it."""
+        self._about = self._about | about
 
     def trainer_began(self, output_folder: str | None, about: Attributes) -> None:
         self._about, self._about_due, self._has_been_led = about, 0, True

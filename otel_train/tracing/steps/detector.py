@@ -29,9 +29,21 @@ class Detector:
         self._stepped: WeakMap[Span | None] = WeakMap()
         # Gives the optimizer that has made the last step all alone. While only it steps, there is nothing to find.
         self.sole_optimizer: Callable[[], Any] = _NO_OPTIMIZER
+        # Of the optimizers that step inside backward, it gives the one that stands for all.
+        self.in_backward: Callable[[], Any] = _NO_OPTIMIZER
+        self.looks_around_backward = False  # Whether each backward pass may be, or may follow, an update.
+        self.has_stepped_in_backward = False  # In the pass that is under way.
+        # In a loop with no optimizer: what tells whether an update has followed the latest backward pass, and the first
+        # starter since that pass.
+        self._has_updated: Callable[[], bool] | None = None
+        self._starter: Span | None = None
 
     def created(self, optimizer: Any) -> None:
         self.sole_optimizer = _NO_OPTIMIZER
+        if self._has_updated is not None:  # The passes so far were trials, or another training.
+            self.look_for_update()
+            self._has_updated = None
+            self._steps.end()
         if not self._steps.trainers:
             self._steps.trainings.optimizer_created(optimizer)
         self._join_group(optimizer)
@@ -68,6 +80,29 @@ class Detector:
         steps.trainings.optimizer_stepped(optimizer)
         steps.weights_updated(completes_step=steps.detecting and self._completes_step(optimizer))
 
+    def steps_in_backward(self, optimizer: Any) -> None:
+        """Note an optimizer that a gradient hook has stepped. There may be one for each weight."""
+        self.has_stepped_in_backward = self.looks_around_backward = True
+        if self.in_backward() is None:
+            self.in_backward = ref(optimizer)
+        elif optimizer is not self.in_backward() and (group := self._groups.get(optimizer)) is not None:
+            group.pop(optimizer, None)
+
+    def expect_update_by_hand(self, has_updated: Callable[[], bool]) -> None:
+        """Note the end of a backward pass in a loop that has no optimizer."""
+        self._has_updated, self._starter, self.looks_around_backward = has_updated, None, True
+        if self._steps.updates:
+            self._steps.may_have_updated()
+        self._steps.expect_step(True)
+
+    def look_for_update(self) -> None:
+        """End the step if the loop has updated its weights. It may show that only after its next forward pass."""
+        if self._has_updated is not None and self._has_updated():
+            self._has_updated = None
+            self._steps.weights_updated(completes_step=True)
+            if self._starter is not None:
+                self._begin(self._starter)
+
     def _completes_step(self, optimizer: Any) -> bool:
         """Note that the optimizer has stepped, and return whether all of its group now have."""
         if self._steps.trace is None or self._steps.is_complete:
@@ -89,6 +124,8 @@ class Detector:
         step, first = self._steps.trace, None
         while parent is not None and (step is None or parent in step.spans[max(self._steps.updated_at, 1) :]):
             first, parent = parent, parent.parent
+        if self._has_updated is not None:
+            self.look_for_update()
         if self._steps.is_complete:
             self._steps.begin(since=first)
         elif step is None:
@@ -96,8 +133,10 @@ class Detector:
         else:
             for optimizer, starter in self._stepped.items():
                 self._stepped[optimizer] = starter or first or span
+            self._starter = self._starter or first or span
             self._steps.expect_step(False)
 
     def _begin(self, since: Span | None) -> None:
         self._stepped.clear()
+        self._starter = None
         self._steps.begin(since=since if since and since.trace else None)

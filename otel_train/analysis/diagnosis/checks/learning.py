@@ -1,27 +1,34 @@
 """Finds steps that teach nothing, however fast they are."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
 
 from otel_train import names
 from otel_train.analysis.diagnosis.finding import MAX_STEPS, Finding, count
+from otel_train.analysis.model.rewards import reward_histories
 from otel_train.analysis.model.run import RecordedRun
+from otel_train.record.blame import in_words
+from otel_train.record.breakdown import Part
 from otel_train.record.history import NOT_FINITE, STEP
 from otel_train.record.summary import RankStep
 
 _MOSTLY_CUT = 0.8
 _MOSTLY_EQUAL = 0.7
-_FEWEST_ROLLOUTS = 3
+_FEWEST_ROLLOUTS, _FEWEST_SCORES = 3, 24
 _SHORT_BY_DESIGN = 32  # Tokens. So low a limit is for a short answer, or a trial.
 
 
 def find(run: RecordedRun) -> Iterator[Finding]:
     ranks = [rank for step in run.measured.steps for rank in step.everyone]
     yield from _not_finite(run, ranks)
-    yield from _truncation([rank for rank in ranks if rank.reward is not None])
-    yield from _no_signal(ranks)
+    no_signal = _no_signal(ranks)
+    truncation = _truncation([rank for rank in ranks if rank.reward is not None], has_signal=no_signal is None)
+    if truncation is not None and no_signal is not None:
+        no_signal = replace(no_signal, advice="The likely cause is that completions are cut off. Fix that first.")
+    yield from filter(None, (truncation, *_dead_rewards(run), no_signal))
 
 
 def _not_finite(run: RecordedRun, ranks: list[RankStep]) -> Iterator[Finding]:
@@ -58,34 +65,50 @@ def _unchecked_since(run: RecordedRun, step: int) -> int:
     return step
 
 
-def _truncation(scored: list[RankStep]) -> Iterator[Finding]:
+def _truncation(scored: list[RankStep], *, has_signal: bool) -> Finding | None:
     generated = {(rank.number, rank.process): rank.work_in(names.GENERATE) for rank in scored}
     sequences, cut = (sum(getattr(work, sum_) for work in generated.values()) for sum_ in ("sequences", "truncated"))
     limit = max((work.longest / work.calls for work in generated.values() if work.calls), default=0)
     steps = sorted({number for (number, _), work in generated.items() if work.truncated})
-    if (
-        len(steps) >= _FEWEST_ROLLOUTS
-        and cut >= _MOSTLY_CUT * sequences
-        and (limit > _SHORT_BY_DESIGN or cut >= sequences)
-    ):
-        yield Finding(
-            "truncation",
-            f"{cut / sequences:.0%} of completions hit the limit of {limit:,.0f} tokens, and so are scored unfinished.",
-            "Check that generation stops on the token with which the model ends its answers. If it does, raise "
-            "max_completion_length.",
-            phase=names.GENERATE,
-            steps=steps,
-        )
+    is_by_design = limit <= _SHORT_BY_DESIGN and cut < sequences and has_signal
+    if len(steps) < _FEWEST_ROLLOUTS or cut < _MOSTLY_CUT * sequences or is_by_design:
+        return None
+    return Finding(
+        "truncation",
+        f"{cut / sequences:.0%} of completions hit the limit of {limit:,.0f} tokens, and so are scored unfinished.",
+        "Check that generation stops on the token with which the model ends its answers. If it does, raise "
+        "max_completion_length.",
+        phase=names.GENERATE,
+        steps=steps,
+    )
 
 
-def _no_signal(ranks: list[RankStep]) -> Iterator[Finding]:
+def _dead_rewards(run: RecordedRun) -> Iterator[Finding]:
+    """Yield a finding for each function that tells no two completions apart. One with no weight is only watched."""
+    for target, scores, steps in reward_histories(run):
+        if len(steps) < _FEWEST_ROLLOUTS or scores.completions < _FEWEST_SCORES or scores.weight == 0:
+            continue
+        if not scores.scored:
+            what = f"gave no score for any of {scores.completions:,} completions"
+            advice = "Look for an error that it swallows, or for a column that it needs and the data set lacks."
+        elif scores.std == 0 and scores.scored >= _FEWEST_SCORES:
+            what = f"gave each of {scores.scored:,} completions the same score, {scores.mean:g}"
+            advice = "Try it by hand on a good and a bad answer. If it is right, the task is too hard or too easy."
+        else:
+            continue
+        summary = f"The {in_words(Part(names.REWARD, target))} {what}, so it teaches nothing."
+        yield Finding("dead_reward", summary, advice, phase=names.REWARD, target=target, steps=steps)
+
+
+def _no_signal(ranks: list[RankStep]) -> Finding | None:
     shares = {rank.number: rank.equal_rewards for rank in ranks if rank.equal_rewards is not None}
-    if len(shares) >= _FEWEST_ROLLOUTS and (share := fmean(shares.values())) >= _MOSTLY_EQUAL:
-        yield Finding(
-            "no_signal",
-            f"In {share:.0%} of groups all completions get the same reward, so their advantages are zero.",
-            "Check that the reward functions tell answers apart. Or the prompts are too easy or too hard: filter them, "
-            "or raise num_generations or the temperature.",
-            phase=names.REWARD,
-            steps=[number for number, equal in shares.items() if equal >= 0.5],
-        )
+    if len(shares) < _FEWEST_ROLLOUTS or (share := fmean(shares.values())) < _MOSTLY_EQUAL:
+        return None
+    return Finding(
+        "no_signal",
+        f"In {share:.0%} of groups all completions get the same reward, so their advantages are zero.",
+        "Check that the reward functions tell answers apart. Or the prompts are too easy or too hard: filter them, "
+        "or raise num_generations or the temperature.",
+        phase=names.REWARD,
+        steps=[number for number, equal in shares.items() if equal >= 0.5],
+    )

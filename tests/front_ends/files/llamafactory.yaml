@@ -1,0 +1,21 @@
+# 12 steps of two micro-batches. For DPO, add: stage=dpo dataset=dpo
+model_name_or_path: tiny
+template: chatml
+stage: sft
+do_train: true
+finetuning_type: lora
+dataset_dir: data
+dataset: sft
+val_size: 4
+output_dir: output
+use_cpu: true
+report_to: none
+disable_tqdm: true
+include_num_input_tokens_seen: all
+per_device_train_batch_size: 2
+gradient_accumulation_steps: 2
+max_steps: 12
+logging_steps: 4
+eval_strategy: steps
+eval_steps: 12
+save_steps: 12

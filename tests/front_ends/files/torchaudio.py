@@ -1,0 +1,1 @@
+"""Stands in for torchaudio, which LLaMA-Factory imports even where it has only text to train on."""
