@@ -11,11 +11,12 @@ OLDEST_TESTS = tests/test_api.py tests/integrations/test_grpo.py tests/integrati
 # The sampler reads the interpreter's own frames and bytecode, so its tests run on these too.
 PYTHONS = 3.10 3.14
 OLD_TRL = 0.17 0.24
+FRONT_ENDS = llamafactory swift
 PYTEST = .venv/bin/pytest
 # Four workers at most, since many tests start processes of their own.
 PARALLEL = --numprocesses auto --maxprocesses 4
 
-.PHONY: demo test test-all test-gpu accuracy recordings snapshots lint bench dashboards environments servers smoke
+.PHONY: demo test test-all test-front-ends test-gpu accuracy recordings snapshots lint bench dashboards environments servers smoke
 
 demo: .venv/demo
 	.venv/bin/otel-train demo $(ARGS)
@@ -24,9 +25,12 @@ test: .venv/dev
 	$(PYTEST) -m "not slow" $(PARALLEL) --dist worksteal $(ARGS)
 
 test-all: test environments
-	$(PYTEST) -m slow $(PARALLEL) --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m "slow and not on_demand" $(PARALLEL) --dist loadfile --no-loadscope-reorder $(ARGS)
 	.venv-oldest/bin/python -m pytest -m "not slow" $(PARALLEL) --dist worksteal $(OLDEST_TESTS)
 	for version in $(PYTHONS); do .venv-$$version/bin/python -m pytest tests/monitor || exit; done
+
+test-front-ends: $(FRONT_ENDS:%=.venv-front-%/ready) .venv-front-axolotl/on-cpu .venv-front-torchtune/on-cpu
+	$(PYTEST) tests/end_to_end/test_front_ends.py $(PARALLEL) $(ARGS)
 
 # All that needs a card. One is enough.
 test-gpu: .venv/dev
@@ -58,7 +62,7 @@ dashboards: .venv/dev
 	.venv/bin/python dashboards/generate.py
 
 environments: .venv/dev .venv-engines/ready .venv-stacks/ready .venv-oldest/ready $(PYTHONS:%=.venv-%/sampler) \
-	$(OLD_TRL:%=.venv-trl-%/overlay)
+	$(OLD_TRL:%=.venv-trl-%/overlay) $(FRONT_ENDS:%=.venv-front-%/ready)
 
 # Real servers for the tests. Prometheus and Chromium come from the system's packages.
 servers: .servers/bin/jaeger-all-in-one
@@ -112,6 +116,8 @@ smoke: .venv/demo
 	$(@D)/bin/python $(PIP) --no-warn-conflicts --requirement tests/front_ends/$*.txt
 	$(@D)/bin/python $(PIP) --no-deps --requirement tests/front_ends/$*.bare.txt --editable .
 	touch $@
+
+.PRECIOUS: .venv-front-%/ready
 
 # These two are changed to do without Triton, and without a torchvision that was built for this torch.
 .venv-front-axolotl/on-cpu: .venv-front-axolotl/ready

@@ -169,6 +169,7 @@ MEMORY_PEAK = "train.memory.peak_bytes"
 MEMORY_LIMIT = "train.memory.limit_bytes"
 MEMORY_RESERVED = "train.memory.reserved_bytes"
 ALLOCATION_RETRIES = "train.memory.allocation_retries"
+ALLOCATION_ERRORS = "train.memory.allocation_errors"
 MEMORY_ACCOUNT = "train.memory.account"  # These two are JSON text. record/memory.py has their fields.
 MEMORY_GROWTH = "train.memory.growth"
 HOST_MEMORY = "train.memory.host_bytes"

@@ -44,10 +44,11 @@ class MemoryFigures:
 
 
 def memory_figures(run: RecordedRun) -> MemoryFigures | None:
-    ended = stops.with_causes(run)[1] if run.out_of_memory else []
-    errors = [stop.error for stop in ended if stop.error and stop.finding.launch == run.launches[-1].id]
-    if errors:
+    ended = [stop for stop in stops.with_causes(run)[1] if stop.finding.launch == run.launches[-1].id]
+    if errors := [stop.error for stop in ended if stop.error]:
         return _at_error(errors[-1])
+    if any(stop.ran_out_of_memory for stop in ended):  # A typical step's headroom would mislead.
+        return None
     return next((_at_peak(usage, usage.typical) for usage in usages(run) if usage.typical is not None), None)
 
 
@@ -63,7 +64,7 @@ def _figures(account: Account, rank: int, step: int | None) -> MemoryFigures:
         fragmented_bytes=account.fragmented,
         other_processes_bytes=account.outside,
         by_kind={kind: account.by_kind.get(kind, 0) for kind in KINDS},
-        batch=account.batch.rows if account.batch else None,
+        batch=account.batch.rows // account.rows_per_sample if account.batch else None,
     )
 
 
@@ -81,7 +82,7 @@ def _at_error(error: OutOfMemory) -> MemoryFigures:
 def _at_peak(usage: Usage, account: Account) -> MemoryFigures:
     figures = _figures(account, usage.process.rank, usage.step)
     figures.highest_bytes = round(usage.highest)
-    if not usage.usable:
+    if not usage.usable or usage.errors:
         return figures
     figures.headroom_bytes = max(round(usage.usable - usage.highest), 0)
     if usage.share > _ROOMY or usage.rise > _GROWING * usage.highest or not account.in_pass or not account.of_batch:
@@ -89,10 +90,10 @@ def _at_peak(usage: Usage, account: Account) -> MemoryFigures:
     # Whatever has raised the highest peak above a typical one is taken to be a larger batch, and to grow with it.
     above = usage.highest - account.allocated
     in_pass, of_batch = account.in_pass + above, account.of_batch + above
-    if account.batch is not None:
+    if account.batch is not None and not account.compares_rows:
         times = min(1 + int((_SAFE * usage.usable - in_pass) // of_batch), _MOST_TIMES)
         if times > 1:
-            figures.larger_batch = times * account.batch.rows
+            figures.larger_batch = times * account.batch.rows // account.rows_per_sample
             figures.larger_batch_bytes = round(max(in_pass + (times - 1) * of_batch, usage.highest))
     if account.recomputed:
         recomputed = account.recomputed * of_batch / account.of_batch

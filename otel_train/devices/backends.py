@@ -101,6 +101,7 @@ def _from_statistics(module: Any, index: int | None) -> Attributes:
         names.MEMORY_PEAK: allocated.get("peak"),
         names.MEMORY_RESERVED: reserved.get("current"),
         names.ALLOCATION_RETRIES: statistics.get("num_alloc_retries"),
+        names.ALLOCATION_ERRORS: statistics.get("num_ooms") or None,
     }
     if allocated and reserved and vllm_may_sleep() and hasattr(module, "mem_get_info"):
         # Torch goes on counting what a sleeping engine has given back, so only the driver knows. It keeps no peak.

@@ -54,7 +54,7 @@ class Ahead:
         }
         self._begin_at(shape, layers.get(self._latest))
         self._walk(workload.model.module(), is_in_own_code=False)
-        for module in _other_learners(census, workload.model.module_ids) if trail else ():
+        for module in _other_models(census, workload) if trail else ():
             self._walk(module, is_in_own_code=False)
 
     def _begin_at(self, shape: tuple[int, ...], layer: Any) -> None:
@@ -160,9 +160,14 @@ def _signature(module: Any) -> tuple[int, tuple[tuple[int, ...], ...]]:
     return id(type(module)), tuple(map(shape_of, all_weights(module)))
 
 
-def _other_learners(census: Census, called: Collection[int]) -> list[Any]:
-    """Return the largest modules apart from the one that was called whose weights an optimizer has."""
+def _other_models(census: Census, workload: Workload) -> list[Any]:
+    """Return the largest modules apart from the one that was called, through which its gradients may pass.
+
+    Those are the ones that an optimizer has and, unless the input is tokens, frozen ones, as in a perceptual loss.
+    """
+    called = workload.model.module_ids
     optimized = {id(weight) for optimizer in census.optimizers for weight in weights_of(optimizer)}
     apart = [module for module in census.modules if all(id(layer) not in called for layer in all_layers(module))]
     inner = {id(child) for module in apart for child in children(module).values()}
-    return [module for module in apart if id(module) not in inner and optimized & set(map(id, all_weights(module)))]
+    outermost = [module for module in apart if id(module) not in inner and any(map(size_of, all_weights(module)))]
+    return [module for module in outermost if not workload.is_tokens or optimized & set(map(id, all_weights(module)))]

@@ -2,8 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, field
-from types import FrameType
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -18,7 +17,7 @@ from otel_train.record.memory import Account, Advice, Batch, Difference, Kind, R
 
 _LARGER = 1.1  # A batch is larger than those before it from this factor on.
 _PILE = 0.1  # Of what is allocated, from which kept tensors are worth naming.
-_MANY = 8
+_LATEST_RESULTS, _MANY = 2, 8  # Tensors.
 _RESIDENT: tuple[Kind, ...] = "weights", "gradients", "optimizer", "kv_cache"
 
 
@@ -30,27 +29,59 @@ class History:
     batches: Collection[Batch] = ()  # The latest ones that were trained on.
     largest_batch: int = 0  # In elements.
     is_growing: bool = False  # Whether the memory has been rising from step to step.
-    kept_in_evaluation: int | None = None  # The rise over this evaluation's calls. It is None if unknown.
-    frames: list[FrameType] = field(default_factory=list)
+    kept_in_evaluation: int = 0  # What this evaluation's calls have piled up.
 
 
 def of_device(census: Census, situation: Situation, history: History, space: Space, allocated: int) -> Account:
     """Return the account of an accelerator, which has `allocated` bytes by torch's count."""
+    pile = None
+    if history.is_growing or history.kept_in_evaluation >= _PILE * allocated:
+        pile = _largest_pile(
+            census, situation.watched.baseline if situation.watched else Baseline(), situation, allocated
+        )
+    if pile is not None and pile.count <= _LATEST_RESULTS and not _has_more_rows(pile, situation):
+        pile, history.is_growing = None, False  # It is only the latest batch's result.
+    sizes = [batch.size for batch in history.batches]
+    history.is_growing &= pile is not None or not sizes or sizes[-1] <= _LARGER * sizes[0]
     kinds = _kinds(census, situation, history, allocated)
     kinds["activations" if situation.is_training else "other"] += situation.freed or 0
     account = _described(situation, history, kinds)
     account.limit, account.usable, account.outside = space.limit, space.usable, space.outside
     if space.reserved is not None and situation.freed is not None:  # What was freed is in the cache.
         account.fragmented = max(space.reserved - account.allocated, 0)
-    is_piling = account.difference == "growth" or (history.kept_in_evaluation or 0) >= _PILE * account.allocated
-    if is_piling:
-        baseline = situation.watched.baseline if situation.watched else Baseline()
-        account.kept = _largest_pile(census, baseline, history, account)
-    if account.kept is not None:
-        account.advice = _stop_keeping(account.kept)
-    elif account.usable and not is_piling:
-        account.advice = Needs(census, situation, account).advice()
+    if pile is not None:
+        account.kept, account.advice = pile, _stop_keeping(pile)
+    elif account.usable and account.difference != "growth":
+        account.advice = _in_samples(_advice(census, situation, account), situation, account)
     return account
+
+
+def _advice(census: Census, situation: Situation, account: Account) -> Advice | None:
+    """Return what would fit. A batch that a teacher or a reference scores is then trained on, and must fit then too."""
+    advice, watched, workload = Needs(census, situation, account).advice(), situation.watched, situation.workload
+    if advice is None or workload is None or situation.is_training or situation.has_own_batch or not census.optimizers:
+        return advice
+    if watched is None or watched.workload.model.module() is None:
+        return Advice(why_unknown="the training pass that follows had never run")
+    in_training = replace(situation, phase=names.FORWARD, workload=replace(watched.workload, shape=workload.shape))
+    trained = Needs(census, in_training, account).advice() or advice
+    lower = min(advice, trained, key=lambda one: one.batch or 0)
+    lower.length, lower.remedies = min(advice.length or 0, trained.length or 0) or None, ()
+    return lower
+
+
+def _in_samples(advice: Advice | None, situation: Situation, account: Account) -> Advice | None:
+    """Return the advice with its batches as the trainer's setting counts them, and in whole groups if there is room."""
+
+    def samples(rows: int) -> int:
+        size = rows // account.rows_per_sample
+        return size - size % situation.group_size or size
+
+    if advice is not None and advice.batch:
+        advice.batch, accumulated = samples(advice.batch) or None, advice.batch_with_accumulation
+        advice.batch_with_accumulation = None if accumulated is None else samples(accumulated)
+        advice.needed_by_one = advice.needed_by_one if account.rows_per_sample == 1 else None
+    return advice
 
 
 def of_host(census: Census, situation: Situation, history: History) -> Account:
@@ -59,16 +90,26 @@ def of_host(census: Census, situation: Situation, history: History) -> Account:
     account = _described(situation, history, adding_up_to(found.total(), found, rest="other"))
     account.is_host = True
     if account.difference in ("evaluation", "growth"):
-        pile, batch = _largest_pile(census, Baseline(), history, account), account.batch
+        pile = _largest_pile(census, Baseline(), situation, account.allocated)
         if pile is not None and pile.bytes >= account.allocated / 2:
-            has_more_rows = batch is not None and len(pile.shape) > 2 and (pile.shape[0] or 0) > batch.rows
-            if pile.count >= _MANY or (pile.kind == "logits" and (has_more_rows or not situation.running)):
+            is_gathered = _has_more_rows(pile, situation) or not situation.running
+            if pile.count >= _MANY or (pile.kind == "logits" and is_gathered):
                 account.kept, account.advice = pile, _stop_keeping(pile)
     return account
 
 
-def _largest_pile(census: Census, baseline: Baseline, history: History, account: Account) -> Tensors | None:
-    return next(iter(kept.piles(census.blocks, baseline, history.frames, _PILE * account.allocated / 2)), None)
+def _largest_pile(census: Census, baseline: Baseline, situation: Situation, allocated: int) -> Tensors | None:
+    return next(iter(kept.piles(census.blocks, baseline, situation.frames, _PILE * allocated / 2)), None)
+
+
+def _has_more_rows(pile: Tensors, situation: Situation) -> bool:
+    """Return whether the tensors have more than a batch in them, as results that are concatenated do."""
+    workload = situation.workload
+    if workload is None or not workload.shape or not pile.shape:
+        return False
+    return (pile.shape[0] or 0) > (
+        workload.tokens if len(pile.shape) == 2 and workload.is_tokens else workload.shape[0]
+    )
 
 
 def _stop_keeping(pile: Tensors) -> Advice:
@@ -83,6 +124,7 @@ def _described(situation: Situation, history: History, kinds: dict[Kind, int]) -
         kinds,
         situation.phase,
         batch=batch,
+        rows_per_sample=situation.rows_per_sample if batch and not batch.rows % situation.rows_per_sample else 1,
         requested=situation.requested or None,
         usual_batch=by_size[len(by_size) // 2] if by_size and situation.is_training else None,
         difference=_difference(situation, history, batch, has_state=kinds["optimizer"] > 0),
@@ -108,9 +150,11 @@ def _kinds(census: Census, situation: Situation, history: History, allocated: in
     """Return the census's kinds, with what it has not found put down to what was running."""
     kinds, total, watched = census.by_kind(), allocated - census.given_back, situation.watched
     if situation.phase == names.FORWARD:
-        if situation.is_compiled:  # Compiled code gives its tensors a graph only as it returns.
+        if situation.hides_graph:
             before = situation.start - census.given_back - sum(kinds[kind] for kind in _RESIDENT)
-            kinds["other"] = min(kinds["other"], max(before, 0))
+            made = max(kinds["other"] - max(before, 0), 0)
+            is_loss = situation.workload is not None and situation.workload.has_fused_head and not situation.is_compiled
+            kinds.update({"other": -made, "logits" if is_loss else "activations": made})
         kinds["other"] += hidden_in_forward(census, situation.start, allocated)[0]
         return adding_up_to(total, kinds, rest="activations")
     if not situation.is_training:

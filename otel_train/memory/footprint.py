@@ -11,8 +11,9 @@ from otel_train.memory.workload import Workload
 
 # Backward makes tensors as large as the largest that forward has saved. Cross-entropy is known to make two.
 _COPIES_IN_BACKWARD, _OF_ANY_LOSS, _OF_CROSS_ENTROPY = 4, 3, 2
-# A fused loss scores a tile of tokens and words at a time. These are TRL's sizes, the largest that we know of.
-_TILE_TOKENS, _TILE_WORDS, _TILE_COPIES = 4096, 32768, 4
+# A fused loss scores a tile of tokens and words at a time. These are TRL's sizes, the largest that we know of,
+# and the copies that it makes without Triton.
+_TILE_TOKENS, _TILE_WORDS, _TILE_COPIES = 4096, 32768, 9
 _FEW = 4  # Up to so many kept tensors of a batch's shape are its inputs, or what the last step has left.
 
 
@@ -38,13 +39,15 @@ class Footprint:
         for block in of_the_batch(census, workload):
             sizes[_growth_of(block, workload)].append(block.size)
         linear, quadratic, masks, logits = sizes.values()
-        words = min(max(census.vocabularies, default=0), _TILE_WORDS) if workload.has_fused_head else 0
+        # A second derivative holds the gradients of many layers at once.
+        is_second_order = any("BackwardBackward" in name for name in census.node_names)
+        words = _TILE_WORDS if workload.has_fused_head else 0
         return cls(
             tokens=workload.tokens,
             linear=sum(linear) + hidden,
             quadratic=sum(quadratic) + sum(masks),
             logits=sum(logits),
-            largest_linear=max(linear, default=0),
+            largest_linear=max([*linear, sum(linear) / _COPIES_IN_BACKWARD / 2 * is_second_order]),
             largest_quadratic=max(quadratic, default=0),
             largest_logits=max(logits, default=0),
             loss_copies=_OF_CROSS_ENTROPY if "NllLossBackward0" in census.node_names else _OF_ANY_LOSS,
@@ -55,7 +58,8 @@ class Footprint:
         """Return the footprint of a forward pass that an error has cut short, had it gone on to its loss."""
         scores = 4 * self.tokens * words if (ahead.has_head or self.logits) and not self.tile_bytes else 0
         is_for_scores = bool(scores) and requested >= scores / 2
-        of_layers = 0 if is_for_scores or requested < self.recomputed else requested
+        is_for_tile = 0 < self.tile_bytes / _TILE_COPIES * min(self.tokens, _TILE_TOKENS) / 2 <= requested
+        of_layers = 0 if is_for_scores or is_for_tile or requested < self.recomputed else requested
         return replace(
             self,
             linear=self.linear + max(ahead.activations, of_layers),

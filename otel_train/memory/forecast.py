@@ -100,7 +100,7 @@ def advise(
         accumulated = _largest(rows, lambda fewer: replace(forecast, overlaps=True).need(fewer / rows) <= room)
         advice.batch_with_accumulation = accumulated if accumulated < (advice.batch or 0) else None
         cut = _largest(length, lambda shorter: forecast.need(1, shorter / length) <= room) if batch.is_tokens else 0
-        advice.length = cut - cut % _CUT_STEP if cut >= max(_SHORTEST_CUT, length / 4) else None
+        advice.length = cut - cut % _CUT_STEP if cut >= max(_SHORTEST_CUT, length / 4 * (rows > 1)) else None
     return advice
 
 

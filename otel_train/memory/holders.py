@@ -7,7 +7,7 @@ attribute that was set with `setattr`.
 import gc
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from types import CellType, FrameType
 from typing import Any
 
@@ -65,23 +65,27 @@ def _variables(frames: list[FrameType]) -> dict[int, str]:
 def _attribute(value: Any, reaches: dict[int, int], frames: list[FrameType]) -> str | None:
     """Return the name of the attribute of an object, a class or a module that leads to both objects."""
     if type(value) is dict:
-        return _global(value, reaches)
+        return _global(value, reaches, frames)
     if type(value) in (*heap.CONTAINERS, CellType):
         return None
     leading, kind = _leading(fields(value), reaches), value if is_a(value, type) else type(value)
     if not leading or (class_name := privacy.public_class_name(kind)) is None:
         return None
-    is_written = leading[0] in _names_in_code(kind, frames)
+    is_written = leading[0] in _names_in_code(map(fields, type.__dict__["__mro__"].__get__(kind)), frames)
     return f"`{class_name}.{leading[0]}`" if is_written else f"an attribute of `{class_name}`"
 
 
-def _global(namespace: dict[Any, Any], reaches: dict[int, int]) -> str | None:
+def _global(namespace: dict[Any, Any], reaches: dict[int, int], frames: list[FrameType]) -> str | None:
     """Return the name of the variable that leads to both objects, if this dictionary is a module's."""
     if not any(fields(module) is namespace for module in list(sys.modules.values())):
         return None
     leading, file = _leading(namespace, reaches), namespace.get("__file__")
     where = f" in {os.path.basename(file)}" if type(file) is str else ""
-    return f"`{leading[0]}`{where}" if leading else None
+    if not leading:
+        return None
+    classes = [fields(value) for value in list(namespace.values()) if is_a(value, type)]
+    is_written = leading[0] in _names_in_code([namespace, *classes], frames)
+    return f"`{leading[0]}`{where}" if is_written else f"a global variable{where}"
 
 
 def _leading(namespace: dict[Any, Any], reaches: dict[int, int]) -> list[str]:
@@ -89,11 +93,11 @@ def _leading(namespace: dict[Any, Any], reaches: dict[int, int]) -> list[str]:
     return [name for name in names if type(name) is str and name.isidentifier()]
 
 
-def _names_in_code(kind: type, frames: list[FrameType]) -> Iterator[str]:
-    """Yield the names that the class's methods and the functions on the stack use."""
-    for base in type.__dict__["__mro__"].__get__(kind):
-        for member in fields(base).values():
-            if (function := function_behind(member)) is not None:
+def _names_in_code(namespaces: Iterable[Mapping[str, Any]], frames: list[FrameType]) -> Iterator[str]:
+    """Yield the names that the functions in these namespaces, and those on the stack, use."""
+    for namespace in namespaces:
+        for member in list(namespace.values()):
+            if (function := function_behind(member)) is not None and privacy.has_file(function.__code__):
                 yield from function.__code__.co_names
     for frame in frames:
         yield from frame.f_code.co_names if privacy.has_file(frame.f_code) else ()

@@ -39,6 +39,25 @@ class Baseline:
             self.sizes[Likeness.of(block)] += block.size
 
 
+class Leftovers:
+    """Follows what a run of calls without gradients leaves allocated. A loop may well hold its latest result."""
+
+    def __init__(self) -> None:
+        self.piled_up = 0  # The bytes beyond that.
+        self._start: int | None = None
+        self._first_result: float | None = None  # For each element of its batch.
+        self._latest_size = 0
+
+    def call_begins(self, allocated: int, size: int) -> None:
+        if self._start is None:
+            self._start = allocated
+        elif self._first_result is None:
+            self._first_result = max(allocated - self._start, 0) / max(self._latest_size, 1)
+        else:
+            self.piled_up = max(round(allocated - self._start - 2 * self._first_result * self._latest_size), 0)
+        self._latest_size = size
+
+
 def piles(blocks: dict[int, Block], before: Baseline, frames: Iterable[FrameType], least: float) -> list[Tensors]:
     """Return the groups that have grown by `least` bytes, largest first. Variables are looked for in `frames`."""
     growth = Baseline(blocks).sizes

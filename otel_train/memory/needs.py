@@ -1,13 +1,15 @@
 """Makes the forecast for the call that ran out of memory: a training pass, an update, or a call without gradients."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from types import FrameType
 from typing import Any
 
 from otel_train import names
 from otel_train.counting.flops import Cost
 from otel_train.counting.layers import all_layers, all_weights, children, own_weights, size_of
+from otel_train.memory import callers
 from otel_train.memory.ahead import Ahead, UnforeseeableError, cast_bytes
 from otel_train.memory.census import Census
 from otel_train.memory.footprint import Footprint, of_the_batch
@@ -41,11 +43,20 @@ class Situation:
     has_stepped: bool = False
     overlaps: bool = True  # Whether gradients may be there already as a pass begins.
     is_compiled: bool = False
+    frames: Sequence[FrameType] = ()  # Innermost first.
+    rows_per_sample: int = 1
+    group_size: int = 1
     freed: int | None = 0  # The bytes that were freed between the error and the census. It is None if unknown.
 
     @property
     def is_training(self) -> bool:
         return self.phase is not None and phase_named(self.phase).stage == TRAINING
+
+    @property
+    def hides_graph(self) -> bool:
+        """Return whether it is in compiled code or an autograd function, whose tensors have no graph yet."""
+        places = {(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in self.frames}
+        return self.is_compiled or ("torch.autograd.function", "apply") in places
 
     @property
     def has_own_batch(self) -> bool:
@@ -142,6 +153,8 @@ class Needs:
             raise UnforeseeableError("we did not see the model's layers run, as when it is compiled")
         if trail.has_repeats and situation.running:
             raise UnforeseeableError("the model runs its layers more than once, and no pass had finished")
+        if why := callers.further_work(situation.frames, {id(workload.model.module()), *situation.running}):
+            raise UnforeseeableError(why)
         if len(trail.checkpoints) == 1 and situation.running and not self._kinds["logits"]:
             raise UnforeseeableError("no checkpointed layer had run to its end")
         allocated = self._account.allocated + self._census.given_back

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from otel_train.counting.layers import all_weights
 from otel_train.memory import storages
 from otel_train.memory.census import Census, weights_of
-from otel_train.memory.footprint import Footprint
+from otel_train.memory.footprint import Footprint, of_the_batch
 from otel_train.memory.kept import Baseline
 from otel_train.memory.trail import Trail
 from otel_train.memory.workload import Workload
@@ -24,6 +24,7 @@ class WatchedPass:
     footprint: Footprint
     baseline: Baseline
     gradients: "Gradients"
+    compares_rows: bool = False  # As a contrastive loss does.
     excess: float = 0  # By how much the peak was above what the footprint and the gradients explain.
     overlaps: bool = False  # Whether the gradients came while most activations were still there.
 
@@ -36,7 +37,16 @@ class WatchedPass:
         footprint = Footprint.found(census, workload, unseen)
         footprint = replace(footprint, recomputed=max(trail.checkpoints.values(), default=0))
         gradients = Gradients.of(census, workload)
-        return cls(workload, kinds, hidden, census.given_back, footprint, Baseline(census.blocks), gradients)
+        watched = cls(workload, kinds, hidden, census.given_back, footprint, Baseline(census.blocks), gradients)
+        squares = {
+            shape[0]
+            for block in of_the_batch(census, workload)
+            if len(shape := block.shape) == 2 and shape[0] == shape[1]
+        }
+        watched.compares_rows = any(
+            side > 1 and side % rows == 0 for side in squares for rows in workload.shape[:1] if rows
+        )
+        return watched
 
     def ended(self, trail: Trail) -> None:
         rise = (

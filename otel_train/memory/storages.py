@@ -13,7 +13,14 @@ _BASE = torch._C.TensorBase
 _ALIGNMENT = 512  # The allocator rounds each size up to this.
 
 shape_of, dtype_of, device_of = _BASE.shape.__get__, _BASE.dtype.__get__, _BASE.device.__get__
-node_of, takes_gradient = _BASE.grad_fn.__get__, _BASE.requires_grad.__get__
+takes_gradient = _BASE.requires_grad.__get__
+
+
+def node_of(tensor: Any) -> Any:
+    try:
+        return _BASE.grad_fn.__get__(tensor)
+    except RuntimeError:  # It is a view that was taken without gradients, of a weight that has been updated since.
+        return None
 
 
 def gradient_of(tensor: Any) -> Any:

@@ -39,18 +39,20 @@ class Trail:
         self.entered: dict[int, int] = {}  # In the latest call of a model: the bytes allocated at each entry.
         self.grown: dict[int, int] = {}  # The bytes that each module has left behind, in the order of their return.
         self.latest_layer: tuple[int, tuple[int, ...]] | None = None  # One with no layers, and the shape of its input.
-        self.has_repeats = False  # Whether a layer with weights ran twice in one call.
+        self.has_repeats = False  # Whether a layer with weights ran twice in one call, or a model ran again and again.
         self.is_cut_short = False
         self.checkpoints = Counter[int]()  # All that was allocated inside each, which bounds what it would save.
         self.recomputed = 0
         self.kinds_in_backward: Counter[Kind] | None = None  # At the peak, if that is there. They may fall short.
-        self._calls = 0
+        self._calls, self._model_calls = 0, Counter[int]()
         self._checkpoint: int | None = None
         self._survivors: Survivors | None = None
         self._depth = self._entered_at = self._just_recomputed = self._counted_at = 0
         self._has_node_run = False
 
-    def call_begins(self) -> None:
+    def call_begins(self, model: Any) -> None:
+        self._model_calls[id(model)] += 1
+        self.has_repeats |= self._model_calls[id(model)] > 2
         self.entered.clear()
 
     def enter(self, module: Any, args: tuple[Any, ...]) -> None:

@@ -33,7 +33,7 @@ class Workload:
 
     @property
     def batch(self) -> Batch | None:
-        if len(self.shape) < 2 or not all(self.shape) or not (self.is_tokens or self.model.is_batch_first):
+        if len(self.shape) < 2 or not all(self.shape) or not (self.model.is_pretrained or self.model.is_batch_first):
             return None
         row_size = self.shape[1] if self.is_tokens else torch.Size(self.shape[1:]).numel()
         return Batch(self.shape[0], row_size, self.is_tokens)

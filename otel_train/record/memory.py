@@ -84,6 +84,7 @@ class Account(Struct, omit_defaults=True):
     fragmented: Count | None = None
     outside: Count | None = None  # Other processes, and this one's context and libraries.
     batch: Batch | None = None
+    rows_per_sample: Annotated[int, Meta(ge=1)] = 1  # As DPO has two. An advised batch is in samples.
     # At an error:
     requested: Count | None = None
     usual_batch: Batch | None = None
@@ -93,6 +94,7 @@ class Account(Struct, omit_defaults=True):
     # At a peak:
     in_pass: Count | None = None  # The most that the forward and backward passes reached.
     of_batch: Count | None = None  # The part of that which grows with the batch.
+    compares_rows: bool = False  # Whether it scores each row against each other, and so grows faster than its batch.
     recomputed: Count | None = None  # The activations that checkpointing makes anew, over a whole backward pass.
 
     @property
@@ -118,6 +120,7 @@ class Memory(NamedTuple):
     host: float | None
     workers: float | None
     retries: float | None  # How often the allocator has had to empty its cache, since the process began.
+    errors: float | None  # How many of those times it ran out all the same.
     account: Account | None
     growth: Growth | None
 
@@ -128,10 +131,17 @@ class Memory(NamedTuple):
         peak = rank.number(names.MEMORY_PEAK)
         if peak is None and names.MEMORY_RESERVED not in attributes:
             peak = rank.number(names.MEMORY_ALLOCATED)
-        device, limit, host, workers, retries = map(rank.number, _READINGS)
+        device, limit, host, workers, retries, errors = map(rank.number, _READINGS)
         account = tables.decode(attributes, names.MEMORY_ACCOUNT, Account)
         growth = tables.decode(attributes, names.MEMORY_GROWTH, Growth)
-        return cls(peak, device, limit, host, workers, retries, account, growth)
+        return cls(peak, device, limit, host, workers, retries, errors, account, growth)
 
 
-_READINGS = names.MEMORY_ALLOCATED, names.MEMORY_LIMIT, names.HOST_MEMORY, names.WORKER_MEMORY, names.ALLOCATION_RETRIES
+_READINGS = (
+    names.MEMORY_ALLOCATED,
+    names.MEMORY_LIMIT,
+    names.HOST_MEMORY,
+    names.WORKER_MEMORY,
+    names.ALLOCATION_RETRIES,
+    names.ALLOCATION_ERRORS,
+)

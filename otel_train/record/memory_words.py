@@ -150,8 +150,11 @@ def _without_batch(account: Account, advice: Advice) -> str:
     if advice.why_unknown:
         return f"We cannot tell what batch would fit, since {advice.why_unknown}."
     if account.batch is not None and account.batch.rows == 1:
-        return "The batch has only one row, so no batch size cures this."
-    return f"Even a batch of 1 may not fit: it needs up to {in_units(advice.needed_by_one or 0)}{of_usable}."
+        packed = ", unless several samples are packed into it" if account.batch.is_tokens else ""
+        return f"The batch has only one row, so no batch size cures this{packed}."
+    if advice.needed_by_one is None:
+        return "Even a batch of 1 may not fit."
+    return f"Even a batch of 1 may not fit: it needs up to {in_units(advice.needed_by_one)}{of_usable}."
 
 
 def _savings(remedies: tuple[Remedy, ...]) -> str:

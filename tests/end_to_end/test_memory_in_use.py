@@ -32,7 +32,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def simulated(folder, capped_library):
-    return capped.results(folder, capped_library, [*PEAKS, *HOLDERS, "keeps_nothing", "retries", "peak_in_fsdp"])
+    others = "keeps_nothing", "retries", "peak_in_fsdp", "whole_curriculum", "skips", "contrastive"
+    return capped.results(folder, capped_library, [*PEAKS, *HOLDERS, *others])
 
 
 @pytest.fixture(scope="module")
@@ -79,8 +80,15 @@ def test_what_more_would_need_is_never_too_little(results, name, change, figure)
 
 
 def test_only_a_job_that_is_near_its_limit_is_warned(simulated):
-    assert [name for name, result in simulated.items() if "memory" in kinds(result.report)] == ["tight"]
+    assert [name for name, result in simulated.items() if "memory" in kinds(result.report)] == ["tight", "skips"]
+    assert "ran out of memory 4 times, and went on" in simulated["skips"].words
+    assert "fragmented" not in simulated["skips"].words
     assert simulated["tight"].memory["larger_batch"] is None
+
+
+def test_no_larger_batch_is_foretold_for_a_loss_that_compares_all_rows(simulated):
+    memory = simulated["contrastive"].memory
+    assert (memory["headroom_bytes"] > 0.9 * memory["limit_bytes"], memory["larger_batch"]) == (True, None)
 
 
 def test_the_terminal_and_the_page_show_it(simulated, folder, tmp_path):
@@ -113,7 +121,7 @@ def test_the_same_on_any_device(results):
 
 
 def test_no_growth_brings_no_search(simulated, folder):
-    assert "leak" not in kinds(simulated["keeps_nothing"].report)
+    assert "leak" not in kinds(simulated["keeps_nothing"].report) + kinds(simulated["whole_curriculum"].report)
     steps = spans.read(folder / "keeps_nothing/traced/otel-train-runs").steps()
     found = [json.loads(step["train.memory.growth"]) for step in steps if "train.memory.growth" in step]
     assert [growth for growth in found if not growth["is_host"]] == []
@@ -138,6 +146,8 @@ for row in torch.utils.data.DataLoader(Rows(), num_workers=how == "worker"):
     sleep(0.02 if how == "worker" else 0.1)
     made = {"tensors": torch.ones(2, 2**20), "arrays": numpy.ones((2, 2**19)), "bytes": b"1" * 2**23}
     kept += [made[how]] if how in made else []
+    if how == "by a name from the data":
+        globals().setdefault("_".join(["patient", "smith"]), []).append(made["tensors"])
 """
 
 
@@ -146,6 +156,7 @@ for row in torch.utils.data.DataLoader(Rows(), num_workers=how == "worker"):
     [
         ("tensors", ["float32 tensors of 2 x 1,048,576", "held by `kept` in job.py"]),
         ("arrays", ["float64 arrays of 2 x 524,288", "held by `kept` in job.py"]),
+        ("by a name from the data", ["held by a global variable in job.py"]),
         ("bytes", ["explain little of it"]),
         ("worker", ["DataLoader workers"]),
         ("nothing", None),

@@ -35,6 +35,15 @@ ON_ANY_DEVICE = {
 }
 SIMULATED = dict.fromkeys(("no_observer", "fragmented", "shared_device", "ddp", "fsdp"), ON_ANY_DEVICE["large_batch"])
 SIMULATED["no_observer_in_backward"] = ON_ANY_DEVICE["checkpointing"]
+SIMULATED |= {
+    "latest_output": ("eval", "evaluation", "logits"),
+    "curriculum": ("backward", None, "logits"),
+    "teacher": ("logprobs", None, "other"),
+    "perceptual_loss": ("forward", "first_step", "activations"),
+    "gradient_penalty": ("backward", "first_step", "activations"),
+    "preferences": ("forward", "first_step", "activations logits"),
+}
+UNFORESEEABLE = ("teacher_at_once", "two_views", "unrolled")
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +53,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def simulated(folder, capped_library):
-    return capped.results(folder, capped_library, [*ON_ANY_DEVICE, *SIMULATED])
+    return capped.results(folder, capped_library, [*ON_ANY_DEVICE, *SIMULATED, *UNFORESEEABLE])
 
 
 @pytest.fixture(scope="module")
@@ -75,8 +84,14 @@ def test_the_account_is_right_and_the_advice_fits(results, name):
 
 
 @pytest.mark.parametrize("name", SIMULATED)
-def test_the_same_on_other_devices_and_on_two_ranks(simulated, name):
+def test_the_same_on_other_devices_on_two_ranks_and_in_other_loops(simulated, name):
     check(simulated[name], *SIMULATED[name])
+
+
+@pytest.mark.parametrize("name", UNFORESEEABLE)
+def test_a_first_step_that_has_more_to_do_than_its_model_shows_gets_no_guess(simulated, name):
+    assert (simulated[name].memory["batch_that_fits"], simulated[name].memory["remedies"]) == (None, [])
+    assert "We cannot tell what batch would fit" in simulated[name].words
 
 
 @pytest.mark.parametrize(

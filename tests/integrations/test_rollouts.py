@@ -59,3 +59,44 @@ def test_small_calls_between_updates(traced, clock, name, mode):
     result = report(traced.folder)
     assert {row["phase"] for row in result["phases"]} & {"eval", "generate"} == {phase}
     assert result["cycle_steps"] == 1 or phase == "generate"
+
+
+def phases_of(traced, act, every=1):
+    """Return the outlines of the last steps of a loop that calls `act` after each update, and their samples."""
+    traced.start(stacks_hz=0)
+    model = torch.nn.Linear(3, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+    for number in range(1, 31):
+        model(torch.ones(64, 3)).sum().backward()
+        optimizer.step()
+        if number % every == 0:
+            act(model)
+    steps = traced().steps()[-12:]
+    return {span.name for step in steps for span in step.children}, {step["train.samples"] for step in steps}
+
+
+@pytest.mark.parametrize(
+    ("act", "every", "is_rollout"),
+    [
+        (lambda model: model(torch.randn(1, 3)), 1, True),
+        (lambda model: [model(torch.randn(3)) for _ in range(3)], 2, True),
+        (lambda model: model(torch.randn(1, 3)), 10, False),
+        (lambda model: model(HELD_OUT[:1]), 1, False),
+        (lambda model: model(torch.randn(4, 3)), 1, False),
+        (lambda model: torch.nn.MSELoss()(model(torch.randn(1, 3)), torch.ones(1, 2)), 2, False),
+    ],
+    ids=["each step", "often", "rarely", "a stored row", "a small batch", "with a loss"],
+)
+def test_acting_that_begins_after_the_first_update(traced, act, every, is_rollout):
+    names, samples = phases_of(traced, torch.no_grad()(act), every)
+    assert ("generate rollout" in names, samples) == (is_rollout, {64})
+
+
+def test_acting_with_gradients_that_are_never_used(traced):
+    names, samples = phases_of(traced, lambda model: [model(torch.randn(1, 3)).argmax() for _ in range(5)])
+    assert ("generate rollout" in names, samples) == (True, {64})
+
+
+def test_single_calls_that_are_learned_from_are_no_rollout(traced):
+    names, _ = phases_of(traced, lambda model: sum(model(torch.randn(1, 3)).sum() for _ in range(3)).backward())
+    assert "generate rollout" not in names

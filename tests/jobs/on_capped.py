@@ -18,6 +18,7 @@ import torch
 
 import otel_train
 from tests.jobs import memory
+from tests.jobs import memory_shapes as shapes
 from tests.support import capped
 from tests.support.capped import MIB
 from tests.support.processes import free_port, report
@@ -67,7 +68,19 @@ CASES = {
     "zero_2": Case(partial(memory.zero, stage=2), 16, 70, ranks=2),
     "zero_3": Case(partial(memory.zero, stage=3), 16, 70, ranks=2),
     "vllm": Case(memory.beside_vllm, 16, 112),
+    "latest_output": Case(shapes.holds_the_latest_output, 16, 40),
+    "curriculum": Case(partial(shapes.curriculum, steps=34), 8, 48),
+    "teacher": Case(partial(shapes.teacher, long_step=3), 64, 24),
+    "perceptual_loss": Case(shapes.perceptual_loss, 8192, 24),
+    "gradient_penalty": Case(shapes.gradient_penalty, 4096, 48),
+    "preferences": Case(shapes.preferences, 32, 400),
+    "teacher_at_once": Case(shapes.teacher, 64, 24),
+    "two_views": Case(shapes.two_views, 4096, 24),
+    "unrolled": Case(shapes.unrolled, 1024, 24),
     # These live.
+    "whole_curriculum": Case(shapes.curriculum, 8, 64),
+    "skips": Case(shapes.skips_large_batches, 256, 24),
+    "contrastive": Case(shapes.contrastive, 512, 64),
     "retries": Case(memory.retries, 16, 44),
     "roomy": Case(memory.tokens, 4, 128),
     "roomy_checkpointing": Case(partial(memory.tokens, num_hidden_layers=8), 8, 128, ("checkpointing",)),
@@ -146,7 +159,7 @@ def as_advised(case, found, advice):
     if batch := found["batch_that_fits"]:
         yield "batch", replace(case, batch=batch)
         yield "over twice the batch", replace(case, batch=2 * batch + 1)
-    elif found["at"] == "error" and "stop_keeping" not in found["remedies"]:
+    elif found["at"] == "error" and "No batch size cures" in advice and found["difference"] != "evaluation":
         yield "batch of 1", replace(case, batch=1)
     if (length := found["length_that_fits"]) and "length" in inspect.signature(case.job).parameters:
         yield "length", replace(case, job=partial(case.job, length=length))

@@ -46,7 +46,7 @@ class Simulated(_DummyBackendModule):
         native = ctypes.CDLL(str(library))
         native.install()
         self._counts, self._limit, self._others = _Counts.in_dll(native, "counts"), int(limit), int(others)
-        self._fragmented, self._observers, self.retries = int(fragmented), [], 0
+        self._fragmented, self._observers = int(fragmented), []
         self._counts.cap = self._limit - self._others - self._fragmented
         self._counts.observer = self._callback = _OBSERVER(self._allocation_failed)
         torch.npu = self
@@ -86,7 +86,8 @@ class Simulated(_DummyBackendModule):
         return {
             "allocated_bytes": {"all": {"current": counts.allocated, "peak": counts.peak, "allocated": counts.ever}},
             "reserved_bytes": {"all": {"current": counts.allocated + self._fragmented}},
-            "num_alloc_retries": counts.errors + self.retries,
+            "num_alloc_retries": counts.errors,
+            "num_ooms": counts.errors,
         }
 
 

@@ -123,5 +123,7 @@ def for_cause(run: RecordedRun, cause: Cause | None, otherwise: str = "") -> str
         )
         if sum(held) > cause.seconds / 2:
             return with_switches(run, topic, advice)
+    if cause.call == "gc.collect" and "-packages/" in cause.code.file:
+        return "A library makes that call. Have it run less often, or shorten it with gc.freeze() once all is loaded."
     fitting = (with_switches(run, topic, advice) for call, advice, topic in _BY_CALL if re.fullmatch(call, cause.call))
     return next(fitting, otherwise)

@@ -44,6 +44,7 @@ class Usage:
     retries: int  # Of the allocator, after the first step.
     steps_with_retries: list[int]
     rise: float  # In what stays allocated between steps, after the first.
+    errors: int  # Of running out of memory, after the first step.
 
     @property
     def share(self) -> float:
@@ -75,15 +76,16 @@ def _usage(steps: list[RankStep], failed: set[int | None]) -> Usage:
     ]
     retries = {}
     for before, step in pairwise(steps):
-        if (
-            not any(number is not None and before.number < number <= step.number for number in failed)
-            and not step.crash
-        ):
+        has_error = (step.memory.errors or 0) > (before.memory.errors or 0)
+        if not (step.crash or has_error or any(before.number < (number or 0) <= step.number for number in failed)):
             levels.append(step.memory.peak or 0.0 if step.memory.peak != before.memory.peak else 0.0)
             retries[step.number] = max(int((step.memory.retries or 0) - (before.memory.retries or 0)), 0)
+    errors = int((steps[-1].memory.errors or 0) - (steps[0].memory.errors or 0))
     usable = watched[-1][1].usable if watched else None
     with_retries = [number for number, count in retries.items() if count]
     limit = usable or steps[-1].memory.device_limit
     between = [step.memory.device or 0.0 for step in steps[1:] or steps]
     rise = max(between[-2:]) - between[0]
-    return Usage(steps[0].process, typical, number, max(levels), limit, sum(retries.values()), with_retries, rise)
+    return Usage(
+        steps[0].process, typical, number, max(levels), limit, sum(retries.values()), with_retries, rise, errors
+    )

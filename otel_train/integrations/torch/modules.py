@@ -106,6 +106,7 @@ def install() -> None:
             if timer is not None and is_timed:
                 timer.leave(self, args)
 
+    vars(__call__)["__wrapped__"] = original  # So that `inspect` finds torch's source.
     training.begin(is_first=True)
     watch.running.module_call = __call__.__code__
     hooks.adapt_to(torch)

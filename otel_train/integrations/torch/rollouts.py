@@ -58,7 +58,7 @@ class Rollouts:
         return self._collects and rows <= self._rows
 
     def includes_with_gradients(self, call: Call) -> bool | None:
-        """Return whether this call with gradients, in no phase, is a rollout's. Return None if it remains to be seen."""
+        """Return whether this call with gradients, in no phase, is a rollout's. Return None if that is yet unknown."""
         batch = call.args[1] if len(call.args) > 1 and type(call.args[1]) is torch.Tensor else batch_of(call)
         if batch is None or batch.is_nested:
             return False

@@ -8,7 +8,7 @@ from otel_train.analysis.model.memory import Usage, usages
 from otel_train.analysis.model.run import RecordedRun
 from otel_train.record.blame import ranks_in_words
 from otel_train.record.memory import Kind
-from otel_train.record.memory_words import KIND_NAMES, in_units
+from otel_train.record.memory_words import KIND_NAMES, advice_in_words, in_units, on_batch
 
 _CLOSE = 0.9
 _FEWEST_STEPS = 2  # With retries. A single one follows many a change of shape, as at the first evaluation.
@@ -23,11 +23,14 @@ _MAKES_ROOM: dict[Kind, str] = {
 
 def find(run: RecordedRun, stops: list[Stop]) -> Iterator[Finding]:
     """Yield one finding at most. A launch that has run out of memory needs no warning."""
-    tight = [usage for usage in usages(run) if usage.share >= _CLOSE or _keeps_retrying(usage)]
+    tight = [usage for usage in usages(run) if usage.share >= _CLOSE or _keeps_retrying(usage) or _keeps_failing(usage)]
     if not tight or any(stop.ran_out_of_memory and stop.finding.launch == run.launch.id for stop in stops):
         return
     worst, ranks = tight[0], {usage.process.rank for usage in tight}
     who = f"Rank {worst.process.rank}" if run.launch.world_size > 1 else "The job"
+    if _keeps_failing(worst):
+        yield _caught_errors(run, worst, who)
+        return
     summary = f"{who} has used up to {in_units(worst.highest)}"
     summary += (
         f", which is {min(worst.share, 1):.0%} of the {in_units(worst.usable)} that it can have."
@@ -44,6 +47,21 @@ def find(run: RecordedRun, stops: list[Stop]) -> Iterator[Finding]:
     rank = worst.process.rank if len(ranks) == 1 and run.launch.world_size > 1 else None
     role = worst.process.role if len(run.views) > 1 else None
     yield Finding("memory", summary, _advice(worst), rank=rank, role=role, steps=worst.steps_with_retries)
+
+
+def _keeps_failing(usage: Usage) -> bool:
+    return usage.errors >= _FEWEST_STEPS
+
+
+def _caught_errors(run: RecordedRun, usage: Usage, who: str) -> Finding:
+    accounts = [error.account for error in run.out_of_memory.values() if error.process == usage.process]
+    summary = f"{who} ran out of memory {count(usage.errors, 'time')}, and went on."
+    summary += (
+        f" One of those times was{on_batch(accounts[-1]).lstrip(',')}." if accounts and on_batch(accounts[-1]) else ""
+    )
+    advice = advice_in_words(accounts[-1]) if accounts else None
+    rank = usage.process.rank if run.launch.world_size > 1 else None
+    return Finding("memory", summary, advice or "If it skips those batches, it never learns from them.", rank=rank)
 
 
 def _keeps_retrying(usage: Usage) -> bool:

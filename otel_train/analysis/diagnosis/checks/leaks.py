@@ -11,7 +11,8 @@ from otel_train.analysis.diagnosis.finding import Finding, duration
 from otel_train.analysis.model.run import RecordedRun
 from otel_train.analysis.model.step_history import Array, StepHistory
 from otel_train.record.blame import ranks_in_words
-from otel_train.record.history import DEVICE_MEMORY, HOST_MEMORY, SECONDS, WORKER_MEMORY
+from otel_train.record.history import DEVICE_MEMORY, HOST_MEMORY, SECONDS, TOKENS, WORKER_MEMORY
+from otel_train.record.memory import Growth
 from otel_train.record.memory_words import in_units, on_keeping, tensors_in_words
 
 _FEWEST = 6  # Readings.
@@ -50,7 +51,7 @@ def _of_role(run: RecordedRun, stops: list[Stop]) -> Iterator[Finding]:
     for column, (subject, remedy) in _KINDS.items():
         least = min(_MIN_BYTES, _OF_DEVICE * _device_limit(run)) if column == DEVICE_MEMORY else _MIN_BYTES
         leaks = [leak for history in run.measured.histories if (leak := _leak_in(history, column, least))]
-        if not leaks:
+        if not (leaks := [leak for leak in leaks if not _follows_the_batch(run, column, leak)]):
             continue
         worst = max(leaks, key=lambda leak: leak.rate)
         ranks = {leak.history.process.rank for leak in leaks}
@@ -84,12 +85,26 @@ def _device_limit(run: RecordedRun) -> float:
     return min((rank.memory.device_limit or np.inf for rank in run.rank_steps[-1:]), default=np.inf)
 
 
-def _holders(run: RecordedRun, column: str, leak: _Leak) -> tuple[str, str] | None:
-    """Return the sentence on what the latest census found to grow, and the advice for that. Otherwise return None."""
+def _latest_census(run: RecordedRun, column: str, leak: _Leak) -> tuple[int, Growth | None]:
     ranks = (rank for step in reversed(run.measured.steps) for rank in step.everyone)
     own = ((rank.number, rank.memory.growth) for rank in ranks if rank.process == leak.history.process)
-    step, growth = next(((n, one) for n, one in own if one and one.is_host == (column == HOST_MEMORY)), (0, None))
-    if growth is None or column == WORKER_MEMORY:
+    found = ((step, growth) for step, growth in own if growth and growth.is_host == (column == HOST_MEMORY))
+    return (0, None) if column == WORKER_MEMORY else next(found, (0, None))
+
+
+def _follows_the_batch(run: RecordedRun, column: str, leak: _Leak) -> bool:
+    """Return whether what grows is only the latest batch's result, in a job whose batches grow."""
+    tokens, growth = leak.history[TOKENS][~np.isnan(leak.history[TOKENS])], _latest_census(run, column, leak)[1]
+    if growth is None or not growth.tensors or len(tokens) < _FEWEST:
+        return False
+    first, *_, last = map(np.median, np.array_split(tokens, 3))
+    return bool(last >= 1.2 * first) and all(tensors.count <= 2 for tensors in growth.tensors)
+
+
+def _holders(run: RecordedRun, column: str, leak: _Leak) -> tuple[str, str] | None:
+    """Return the sentence on what the latest census found to grow, and the advice for that. Otherwise return None."""
+    step, growth = _latest_census(run, column, leak)
+    if growth is None:
         return None
     if sum(tensors.bytes for tensors in growth.tensors) < _EXPLAINED * growth.bytes:
         where = "Look for a list or a cache of other objects that only grows, or for a leak in native code."

@@ -165,7 +165,7 @@ def _draw_up(recorder: Recorder, frames: list[FrameType], refusal: Refusal) -> A
     place, allocator = device.place(), device.allocator
     situation = _situation(recorder, frames, refusal.requested)
     rise = recorder.session.memory.on_host if is_host else recorder.session.memory.on_device
-    history = at_error.History(memory.updates, memory.batches, memory.largest_batch, frames=frames)
+    history = at_error.History(memory.updates, memory.batches, memory.largest_batch)
     if is_host:
         census = Census(torch.device("cpu"), memory.first_node)
         history.updates, history.is_growing = recorder.steps.updates, rise.accounts_for(census.by_kind().total())
@@ -175,8 +175,8 @@ def _draw_up(recorder: Recorder, frames: list[FrameType], refusal: Refusal) -> A
     census, allocated = Census(place, memory.first_node, watch.asleep), allocator.read().allocated
     situation.freed = refusal.freed(allocated)
     history.is_growing = rise.accounts_for(allocated - census.given_back)
-    if situation.has_own_batch and memory.levels:
-        history.kept_in_evaluation = memory.levels[-1] - memory.levels[0]
+    if situation.has_own_batch:
+        history.kept_in_evaluation = memory.leftovers.piled_up
     return at_error.of_device(census, situation, history, allocator.space(census.given_back), allocated)
 
 
@@ -187,6 +187,11 @@ def _situation(recorder: Recorder, frames: list[FrameType], requested: int) -> S
     situation = Situation(_phase(recorder, frames, in_model=bool(running)), requested, running=set(map(id, running)))
     situation.watched, situation.has_stepped, situation.overlaps = memory.watched, memory.updates > 0, memory.overlaps
     situation.is_compiled = training.current.has_compiled
+    situation.frames, situation.rows_per_sample, situation.group_size = (
+        frames,
+        memory.rows_per_sample,
+        memory.group_size,
+    )
     is_seen = steps.trace is None or not steps.trace.lacks_detail  # Otherwise what the watch knows is out of date.
     if is_seen and situation.is_training:
         situation.workload = memory.trained

@@ -4,6 +4,7 @@ Each pass's batch is noted. A few passes are watched closely: one in each of the
 """
 
 import contextlib
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from otel_train.integrations.hooks import Call
 from otel_train.integrations.torch.inputs import batch_of
 from otel_train.memory import storages
 from otel_train.memory.census import Census
+from otel_train.memory.kept import Leftovers
 from otel_train.memory.passes import WatchedPass
 from otel_train.memory.trail import Survivors, Trail
 from otel_train.memory.workload import Workload
@@ -83,14 +85,16 @@ class MemoryWatch:
         self.open_pass: OpenPass | None = None
         self.trained: Workload | None = None  # That of the latest pass.
         self.call: tuple[Workload, int] | None = None  # The latest call without gradients, and the bytes at its start.
-        self.levels: list[int] = []  # The bytes as the second and the latest of an evaluation's calls began.
+        self.leftovers = Leftovers()
+        self.rows_per_sample = self.group_size = 1  # A trainer's batch is a multiple of its group of completions.
+        self._batch_size: int | None = None  # The trainer's setting.
         self.watched: WatchedPass | None = None
         self.batches: deque[Batch] = deque(maxlen=32)
         self.largest_batch = self.updates = self.first_node = 0
         self.overlaps = True  # Whether gradients may be there as a pass begins. The second step shows that.
         self.has_fused_loss = False
         self._due_at = 0  # The number of updates from which the next pass is watched.
-        self._passes = self._passes_before = self._calls = 0  # In this step, in the last, and since the last pass.
+        self._passes = self._passes_before = 0  # In this step, and in the last.
         self._peak: Account | None = None  # Of this step's watched pass.
         self._temporaries = 0  # Of an update.
         self._before_update: Reading | None = None
@@ -100,6 +104,8 @@ class MemoryWatch:
     def trainer_began(self, about: dict[str, Any]) -> None:
         self.overlaps = about.get(f"{names.CONFIG_PREFIX}gradient_accumulation_steps") != 1
         self.has_fused_loss = about.get(f"{names.CONFIG_PREFIX}use_liger_kernel") is True
+        self._batch_size = about.get(f"{names.CONFIG_PREFIX}per_device_train_batch_size")
+        self.group_size = about.get(f"{names.CONFIG_PREFIX}num_generations") or 1
 
     def workload_of(self, call: Call, model: Model, dtype: str) -> Workload:
         inputs = entries(call.get(1, "")) | call.kwargs
@@ -120,7 +126,7 @@ class MemoryWatch:
             return
         now = self._pass_for(recorder, workload)
         if (trail := now.trail) is not None:
-            trail.call_begins()
+            trail.call_begins(call.instance)
             trail.enter(call.instance, call.args[1:])
         running.trail = trail
         try:
@@ -136,15 +142,17 @@ class MemoryWatch:
 
     def call_without_gradients(self, recorder: Recorder, workload: Workload) -> None:
         allocated = _allocator_of(recorder).read().allocated
-        self.call, self._calls = (workload, allocated), self._calls + 1
-        self.levels = [allocated] if self._calls <= 2 else [self.levels[0], allocated]
+        self.call = workload, allocated
+        self.leftovers.call_begins(allocated, math.prod(workload.shape))
 
     def _pass_for(self, recorder: Recorder, workload: Workload) -> OpenPass:
         step = recorder.steps.trace.step if recorder.steps.trace else None
-        self.call, self.levels, self._calls = None, [], 0
+        self.call, self.leftovers = None, Leftovers()
         if (now := self.open_pass) is not None and not now.has_failed and now.step == step:
             return now
         self.first_node, self.trained = graph.next_node_number(), workload
+        if self._batch_size and workload.shape and workload.shape[0] % self._batch_size == 0:
+            self.rows_per_sample = max(workload.shape[0] // self._batch_size, 1)
         allocator = _allocator_of(recorder)
         self.open_pass = now = OpenPass(workload, allocator.read().allocated, step)
         if self._is_due(recorder):
@@ -204,6 +212,7 @@ class MemoryWatch:
         footprint = self.watched.footprint
         self._peak = Account("peak", kinds, names.BACKWARD if trail.kinds_in_backward else names.FORWARD)
         self._peak.limit, self._peak.usable, self._peak.outside = space.limit, space.usable, space.outside
+        self._peak.rows_per_sample, self._peak.compares_rows = self.rows_per_sample, self.watched.compares_rows
         self._peak.batch, self._peak.in_pass = now.workload.batch, self._peak.allocated
         self._peak.of_batch, self._peak.recomputed = (
             round(footprint.saved + footprint.transient),
