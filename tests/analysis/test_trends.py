@@ -116,6 +116,17 @@ def test_memory_that_is_tight_and_an_allocator_that_retries(result, peak, retrie
     )
 
 
+@pytest.mark.parametrize("equal_share", [1.0, 0.2])
+def test_truncation_comes_first_where_no_group_has_a_signal(result, equal_share):
+    def attributes(step, rank):
+        lengths = {"gen_ai.usage.output_tokens": 64, "train.sequences": 4, "train.completion.max_tokens": 16}
+        generated = lengths | {"train.completion.truncated_share": 0.75 if step == 3 else 1.0}
+        return {"generate": generated, "rank": {"train.reward.total": 0.0, "train.reward.equal_share": equal_share}}
+
+    found = result(plus(lambda *_: {"generate": 0.1, "reward judge": 2.0}), ranks=1, steps=6, attributes=attributes)
+    assert kinds(found) == (["truncation", "slow_reward", "no_signal"] if equal_share == 1 else ["slow_reward"])
+
+
 def test_a_fix_is_worth_only_what_is_on_the_critical_path(result):
     """With the slower straggler fixed, the other one still holds the step up."""
     delays = {3: {"forward": 0.1}, 5: {"data": 0.3}}

@@ -27,8 +27,9 @@ def renamed_copy(folder, monkeypatch, edit=str):
 
 
 def test_a_renamed_copy_has_the_spans_of_its_original(traced, tmp_path, monkeypatch):
-    tiny.grpo(tmp_path, beta=0.1).train()
-    tiny.grpo(tmp_path, kind=renamed_copy(tmp_path, monkeypatch), beta=0.1).train()
+    policy = tiny.saved(tmp_path / "policy")
+    tiny.grpo(tmp_path, policy=policy, beta=0.1).train()
+    tiny.grpo(tmp_path, kind=renamed_copy(tmp_path, monkeypatch), policy=policy, beta=0.1).train()
     steps = traced().steps()
     assert [step.outline for step in steps[2:]] == [step.outline for step in steps[:2]]
     assert {"reward length", "advantages", "logprobs reference"} <= set(steps[3].outline)

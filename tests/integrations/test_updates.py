@@ -13,9 +13,14 @@ def network(inputs=4):
 
 
 def step_in_backward(weights):
-    for weight in weights:
-        optimizer = torch.optim.SGD([weight])
-        weight.register_post_accumulate_grad_hook(lambda _, own=optimizer: (own.step(), own.zero_grad()) and None)
+    optimizers = {weight: torch.optim.SGD([weight]) for weight in weights}
+
+    def step(weight):
+        optimizers[weight].step()
+        optimizers[weight].zero_grad()
+
+    for weight in optimizers:
+        weight.register_post_accumulate_grad_hook(step)
 
 
 @pytest.mark.parametrize("budget", ["off", "0.001%"])
@@ -148,4 +153,4 @@ def test_samples_are_a_batch_of_data_or_absent(traced, loop, loads, samples):
     for rows in DataLoader(data, batch_size=8) if loads else data.split(8):
         loop(*models, rows, updates)
     steps = traced().steps()
-    assert [step["train.samples"] if "train.samples" in step else None for step in steps] == [samples] * 3
+    assert [step.attributes.get("train.samples") for step in steps] == [samples] * 3

@@ -2,7 +2,7 @@
 
 import gc
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from threading import get_ident
 from typing import Any
@@ -16,8 +16,7 @@ from otel_train.integrations import patching
 from otel_train.integrations.hooks import Around, Call, Shortcut, detail, once, phase
 from otel_train.integrations.patching import Hook
 from otel_train.integrations.stages import show_rank
-from otel_train.integrations.torch import training
-from otel_train.integrations.torch.by_hand import Witness
+from otel_train.integrations.torch import training, updates
 from otel_train.integrations.torch.distributed import gradient_waits
 from otel_train.integrations.torch.state import thread
 from otel_train.integrations.torch.work import PARTIAL_BACKWARD
@@ -53,7 +52,7 @@ def backward(recorder: Recorder, call: Call) -> Around:
     is_grad, is_nested = call.kwargs.get("accumulate_grad") is False, _graph_task() != _NO_BACKWARD
     outputs, _, _, creates_graph, inputs = call.args[:5]
     has_no_optimizer = steps.detecting and not steps.trainings.has_optimizer and not (is_grad or is_nested)
-    witness = _before_pass_by_hand(recorder, outputs) if has_no_optimizer and call.outer is None else None
+    witness = updates.before_pass_by_hand(recorder, outputs) if has_no_optimizer and call.outer is None else None
     is_wanted = steps.trace is not None or (not is_grad and recorder.in_training())
     recorder.state_file.words[BACKWARD_PASSES] += is_wanted and not is_grad and not is_nested
     loss = outputs[0] if outputs and issubclass(type(outputs[0]), torch.Tensor) else None
@@ -97,47 +96,9 @@ def backward(recorder: Recorder, call: Call) -> Around:
         thread.is_unobserved, state.parallelism.syncs_gradients = was_unobserved, False
         recorder.backward_ended(outer_pass)
     if witness is not None:
-        _after_pass_by_hand(recorder, witness)
+        updates.after_pass_by_hand(recorder, witness)
     elif recorder.detector.has_stepped_in_backward:
-        _after_pass_that_updates(recorder)
-
-
-def _before_pass_by_hand(recorder: Recorder, outputs: Sequence[Any]) -> Witness | None:
-    """Make sure that the right step is open, and return the weight that will show the next update.
-
-    Until its first backward pass, nothing says that the process trains. So the first step begins here.
-    """
-    state, steps = training.current, recorder.steps
-    if steps.trace is not None and not recorder.on_training_thread():
-        return None
-    recorder.detector.look_for_update()
-    if state.witness is None or state.witness.is_gone:
-        state.witness = Witness.behind(outputs)
-    if state.witness is not None and (steps.trace is None or steps.is_complete):
-        steps.begin()
-    return state.witness
-
-
-def _after_pass_by_hand(recorder: Recorder, witness: Witness) -> None:
-    def has_updated() -> bool:
-        if has_changed := witness.has_changed() and (bool(recorder.steps.updates) or not witness.is_gone):
-            _note_update(recorder)
-        return has_changed
-
-    witness.backward_ended()
-    recorder.detector.expect_update_by_hand(has_updated)
-    if not recorder.steps.updates:  # It may only have wanted gradients, and be idle from now on.
-        recorder.session.expect_no_progress()
-
-
-def _after_pass_that_updates(recorder: Recorder) -> None:
-    """Count the optimizers that have stepped inside the backward pass as one, which has stepped at its end."""
-    detector = recorder.detector
-    detector.has_stepped_in_backward = False
-    if not recorder.steps.trainers and (optimizer := detector.in_backward()) is not None:
-        detector.stepping(optimizer)
-        detector.stepped(optimizer)
-    _note_update(recorder)
+        updates.after_pass_that_updates(recorder)
 
 
 @detail
@@ -175,16 +136,7 @@ def optimizer_span(recorder: Recorder, optimizer: Any) -> Iterator[Span]:
         finally:
             thread.is_in_update = was_inside
     recorder.detector.stepped(optimizer)
-    _note_update(recorder)
-
-
-def _note_update(recorder: Recorder) -> None:
-    state, memory = training.current, recorder.session.memory
-    state.settings.optimizer_stepped(recorder)
-    if recorder.timing.device.allocator is not None:
-        state.memory.update_ended(recorder)
-    if memory.on_device.is_census_due or memory.on_host.is_census_due:
-        state.leaks.update_ended(recorder)
+    updates.note_update(recorder)
 
 
 def _takes_update(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -234,7 +186,7 @@ def optimizer_step(recorder: Recorder, call: Call) -> Around:
         yield span
         detector.stepped(optimizer)
         if span is not None:
-            _note_update(recorder)
+            updates.note_update(recorder)
     finally:
         thread.is_in_optimizer, thread.is_in_update = before
 
