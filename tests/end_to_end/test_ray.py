@@ -18,7 +18,7 @@ def cluster(tmp_path_factory):
     """Return a function that gives a scenario's only run."""
     folder = tmp_path_factory.mktemp("cluster")
     with clocks.manual():
-        offline(folder, "cluster", "marked", "unmarked", "dies", "terminated", "stuck", "ray_train")
+        offline(folder, "cluster", "marked", "unmarked", "misnamed", "dies", "terminated", "stuck", "ray_train")
 
     def run_of(scenario):
         log = (folder / scenario / "log.txt").read_text()
@@ -42,6 +42,12 @@ def test_a_marked_step_is_one_trace_over_all_the_processes(cluster):
     }
     assert roles == {"Generator.sample": ["rollout"], "judge": ["reward"] * 2, "Learner.learn": ["trainer"] * 2}
     assert last.find("call Learner.learn")[0].outline.count("optimizer SGD") == 2
+
+
+def test_a_role_comes_from_what_the_process_does_before_its_name(cluster):
+    result = report(cluster("misnamed"))
+    assert ([role["name"] for role in result["roles"]], faults(result)) == (["driver", "rollout"], [])
+    assert (result["steps"], result["job"]["endings"][0]["how"]) == (5, "finished")
 
 
 def test_the_report_has_each_role(cluster):

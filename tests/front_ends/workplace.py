@@ -42,6 +42,9 @@ def prepare(folder, width=128):
     (folder / "data").mkdir()
     for name, content in files.items():
         (folder / f"data/{name}.json").write_text(json.dumps(content))
+    recipe = (folder / "torchtune.yaml").read_text()
+    recipe = recipe.replace("embed_dim: 128", f"embed_dim: {width}").replace("_dim: 256", f"_dim: {2 * width}")
+    (folder / "torchtune.yaml").write_text(recipe)
     _save_model(folder / "tiny", [text for row in rows for text in row], width)
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import ray
 
-from otel_train import step
+from otel_train import span, step
 from otel_train.record import state
 from tests.jobs import sleep
 from tests.stacks import require_offline
@@ -105,6 +105,22 @@ def unmarked():
     generator.terminate()
     generator.wait()
     return actors[1:]
+
+
+@ray.remote(num_cpus=0)
+class Scorer:
+    def work(self):
+        with span("generate"):
+            sleep(0.2)
+
+
+def misnamed():
+    """Its actor has the name of a reward, and generates."""
+    actor = Scorer.remote()
+    for _ in range(5):
+        with step():
+            ray.get(actor.work.remote())
+    ray.kill(actor)
 
 
 def fail_in_third_step(call):

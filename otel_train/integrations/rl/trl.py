@@ -4,7 +4,7 @@ import sys
 from contextlib import ExitStack
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -227,27 +227,36 @@ def hidden_states(recorder: Recorder, call: Call) -> Around:
             account(recorder, span, measures.Pass(model, state, ids.shape, inputs, span.trace.read), output)
 
 
-# Each method of the online trainers has the releases of TRL from which, and before which, it is there.
+class _Seam(NamedTuple):
+    """A method of the online trainers, with the releases of TRL that have it."""
+
+    method: Method
+    since: str = "0"
+    before: str = "999"
+    needs: str = "reward_funcs"  # The attribute of the trainers that have it.
+
+
 _ONLINE = [
-    (Method("_prepare_inputs", prepare_inputs), "0", "999"),
-    (Method("_generate_and_score_completions", scoring_inline, is_expected=True), "0", "0.19"),
-    (Method("_calculate_rewards", calculate_rewards, is_expected=True), "0.19", "999"),
-    (Method("_get_per_token_logps", logprobs), "0", "0.20"),
-    (Method("_get_per_token_logps_and_entropies", logprobs), "0.20", "999"),
-    (Method("_move_model_to_vllm", phase(names.WEIGHT_SYNC)), "0", "0.28"),
-    (Method("_generate", rollout, is_optional=True), "0.24", "999"),
-    (Method("_tool_call_loop", tool_calls, is_optional=True), "0.26", "999"),
+    _Seam(Method("_prepare_inputs", prepare_inputs)),
+    _Seam(Method("_generate_and_score_completions", scoring_inline, is_expected=True), before="0.19"),
+    _Seam(Method("_calculate_rewards", calculate_rewards, is_expected=True), since="0.19"),
+    _Seam(Method("_get_per_token_logps", logprobs), before="0.20"),
+    _Seam(Method("_get_per_token_logps_and_entropies", logprobs), since="0.20"),
+    _Seam(Method("_move_model_to_vllm", phase(names.WEIGHT_SYNC)), before="0.28"),
+    _Seam(Method("_generate", rollout), since="0.24", needs="rollout_func"),
+    _Seam(Method("_tool_call_loop", tool_calls), since="0.26", needs="tools"),
 ]
 
 
 def methods_of(trainer: Any) -> list[Method]:
-    """Return the methods of a trainer that is like GRPO's and RLOO's, or like the one for distillation."""
-    if (version := getattr(sys.modules.get("trl"), "__version__", None)) is None:
+    """Return the methods of a trainer that generates: for rewards as GRPO and RLOO do, or else to distil."""
+    if "trl" not in sys.modules or not declares(trainer, "_generate_and_score_completions"):
         return []
-    if all(declares(trainer, name) for name in ("reward_funcs", "_generate_and_score_completions")):
-        return [method for method, since, before in _ONLINE if release(since) <= release(version) < release(before)]
-    is_distilling = all(declares(trainer, name) for name in ("teacher_model", "_get_last_hidden_state"))
-    return [Method("_get_last_hidden_state", hidden_states)] if is_distilling else []
+    if not declares(trainer, "reward_funcs"):
+        return [Method("_get_last_hidden_state", hidden_states, is_optional=True)]
+    version = release(sys.modules["trl"].__version__)
+    seams = (seam for seam in _ONLINE if release(seam.since) <= version < release(seam.before))
+    return [seam.method for seam in seams if declares(trainer, seam.needs)]
 
 
 def install() -> None:
