@@ -12,13 +12,12 @@ from tests.support.processes import kinds, of_kind, report
 pytestmark = pytest.mark.slow
 on_demand = pytest.mark.on_demand
 
-TUNE = ("torchtune", "tune", "run", "full_finetune_single_device", "--config", "torchtune.yaml")
 LORA = 2 * 8 * (4 * (128 + 128) + 3 * (128 + 256))  # Of rank 8, on the seven linear layers of two blocks.
 
 
-def train(folder, *command):
+def train(folder, name):
     workplace.prepare(folder)
-    output = workplace.command(folder, *command)
+    output = workplace.command(folder, *workplace.COMMANDS[name])
     (only,) = (folder / "otel-train-runs").iterdir()  # No launcher shows as a run.
     return output, spans.read(only).steps(), report(only)
 
@@ -27,16 +26,9 @@ def trainers_state(folder):
     return json.loads(next(folder.glob("output/checkpoint-*/trainer_state.json")).read_text())
 
 
-@pytest.mark.parametrize(
-    "command",
-    [
-        pytest.param(("llamafactory", "llamafactory-cli", "train", "llamafactory.yaml"), id="LLaMA-Factory"),
-        pytest.param(("swift", "swift", "sft", "swift_sft.yaml"), id="ms-swift"),
-        pytest.param(("axolotl", "axolotl", "train", "axolotl_sft.yaml"), id="axolotl", marks=on_demand),
-    ],
-)
-def test_supervised_fine_tuning(tmp_path, command):
-    _, steps, result = train(tmp_path, *command)
+@pytest.mark.parametrize("name", ["LLaMA-Factory SFT", "ms-swift SFT", pytest.param("axolotl SFT", marks=on_demand)])
+def test_supervised_fine_tuning(tmp_path, name):
+    _, steps, result = train(tmp_path, name)
     state = trainers_state(tmp_path)
     assert result["steps"] == len(steps) == state["global_step"] == 12
     assert {len(step.find("backward")) for step in steps} == {2}
@@ -48,14 +40,13 @@ def test_supervised_fine_tuning(tmp_path, command):
 
 
 def test_dpo_in_llama_factory(tmp_path):
-    arguments = "train", "llamafactory.yaml", "stage=dpo", "dataset=dpo"
-    _, steps, result = train(tmp_path, "llamafactory", "llamafactory-cli", *arguments)
+    _, steps, result = train(tmp_path, "LLaMA-Factory DPO")
     assert (len(steps), result["findings"]) == (12, [])
     assert [len(steps[1].find(name)) for name in ("logprobs reference", "backward")] == [2, 2]
 
 
 def test_grpo_in_swift(tmp_path):
-    _, steps, result = train(tmp_path, "swift", "swift", "rlhf", "swift_grpo.yaml")
+    _, steps, result = train(tmp_path, "ms-swift GRPO")
     log = [entry for entry in trainers_state(tmp_path)["log_history"] if "reward" in entry]
     assert len(steps) == len(log) == 8
     for step, entry in zip(steps, log, strict=True):
@@ -73,7 +64,7 @@ def test_grpo_in_swift(tmp_path):
 
 @on_demand
 def test_grpo_in_axolotl(tmp_path):
-    _, steps, result = train(tmp_path, "axolotl", "axolotl", "train", "axolotl_grpo.yaml")
+    _, steps, result = train(tmp_path, "axolotl GRPO")
     assert (len(steps), kinds(result)) == (8, ["slow_reward", "truncation"])
     assert of_kind(result, "slow_reward")[0]["target"] == "judge"
     assert [reward["name"] for reward in result["rewards"]] == ["brevity", "judge"]
@@ -82,8 +73,7 @@ def test_grpo_in_axolotl(tmp_path):
 @on_demand
 @pytest.mark.parametrize("in_backward", [False, True])
 def test_torchtune(tmp_path, in_backward):
-    options = ["optimizer_in_bwd=True", "gradient_accumulation_steps=1"] if in_backward else []
-    output, steps, result = train(tmp_path, *TUNE, *options)
+    output, steps, result = train(tmp_path, "torchtune in backward" if in_backward else "torchtune")
     assert len(steps) == len(re.findall(r"Step \d+ \| loss", output.stdout)) == (32 if in_backward else 16)
     assert result["findings"] == []
     code = "from tests.front_ends import torchtune_tokens"

@@ -7,5 +7,5 @@ from torchtune import config
 
 options = OmegaConf.load("torchtune.yaml")
 samples = list(config.instantiate(options.dataset, config.instantiate(options.tokenizer)))
-labels = sum(label != -100 for sample in samples for label in sample["labels"][1:])
+labels = sum(1 for sample in samples for label in sample["labels"][1:] if label != -100)
 print(json.dumps([labels, sum(len(sample["tokens"]) for sample in samples)]))

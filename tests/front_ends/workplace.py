@@ -23,6 +23,19 @@ OFFLINE = {
     "WANDB_MODE": "disabled",
     "TOKENIZERS_PARALLELISM": "false",
 }
+_LLAMA_FACTORY = "llamafactory", "llamafactory-cli", "train", "llamafactory.yaml"
+_TUNE = "torchtune", "tune", "run", "full_finetune_single_device", "--config", "torchtune.yaml"
+# Each has the name of its environment, and then the command line.
+COMMANDS = {
+    "LLaMA-Factory SFT": _LLAMA_FACTORY,
+    "LLaMA-Factory DPO": (*_LLAMA_FACTORY, "stage=dpo", "dataset=dpo"),
+    "ms-swift SFT": ("swift", "swift", "sft", "swift_sft.yaml"),
+    "ms-swift GRPO": ("swift", "swift", "rlhf", "swift_grpo.yaml"),
+    "axolotl SFT": ("axolotl", "axolotl", "train", "axolotl_sft.yaml"),
+    "axolotl GRPO": ("axolotl", "axolotl", "train", "axolotl_grpo.yaml"),
+    "torchtune": _TUNE,
+    "torchtune in backward": (*_TUNE, "optimizer_in_bwd=True", "gradient_accumulation_steps=1"),
+}
 
 
 def prepare(folder, width=128):

@@ -16,6 +16,10 @@ TIGHT = {
     f"train.memory.{name}_bytes": size * 2**30 for name, size in {"allocated": 20, "peak": 77, "limit": 80}.items()
 }
 MADE_UP = {
+    "dead_reward": (
+        lambda *_: None,
+        lambda *_: {"reward judge": {"train.reward.count": 8, "train.reward.none_count": 8}},
+    ),
     "imbalance": (lambda step, rank: rank == step % 2 and {"forward": 0.4}, lambda *_: None),
     "long_tail": (lambda *_: {"generate vllm": 1.0}, lambda *_: {"generate vllm": COMPLETIONS}),
     "memory": (lambda *_: None, lambda *_: {"rank": TIGHT}),

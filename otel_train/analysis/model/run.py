@@ -328,7 +328,10 @@ class RecordedRun:
     @cached_property
     def views(self) -> list["RecordedRun"]:
         """Return the run as each role spent it, with the leader's first. With one role, that is the run itself."""
-        roles = list(dict.fromkeys(rank.process.role for step in self.measured.steps for rank in step.everyone))
+        processes = dict.fromkeys(rank.process for step in self.measured.steps for rank in step.everyone)
+        # A worker goes by its name until its first call has shown what it does.
+        latest = {(one.host, one.pid) if one.pid else one: one.role for one in processes}
+        roles = list(dict.fromkeys(latest.values()))
         return [self._view(role) for role in roles] if len(roles) > 1 else [self]
 
     def _view(self, role: str) -> "RecordedRun":
