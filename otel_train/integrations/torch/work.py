@@ -55,9 +55,9 @@ class StepWork(msgspec.Struct, eq=False):
         self.models[model] = has_learned = seen.learns or self.models.get(model, False)
         if seen.learns:
             self.trained[model] = model.trained_sizes.get(seen.state.trained) or model.count_trained(seen.state.trained)
-        if not has_learned or model.is_lookup or updates != self.updates:
+        if not has_learned or model.is_lookup or seen.is_shell or updates != self.updates:
             return
-        batch = None if seen.measured is not None else inputs.batch_of(call)
+        batch = inputs.batch_of(call) if seen.measured is None else None
         if batch is None or batch.is_nested or batch.ndim < 2 or not (model.is_batch_first or batch.ndim > 3):
             seen.rows = None
         else:
