@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from tests.jobs.memory import held, language_model, optimizer_for
+from tests.jobs.memory import held, language_model, loss_in_chunks, optimizer_for
 from tests.support import tiny
 
 
@@ -43,8 +43,11 @@ def curriculum(device, batch, changes=(), steps=40):
     optimizer = optimizer_for(model)
     for step in range(steps):
         ids = torch.randint(100, (batch, 16 + 4 * step), device=device)
-        outputs = model(ids, labels=ids)
-        update(optimizer, outputs.loss)
+        if "fused_loss" in changes:
+            update(optimizer, loss_in_chunks(model, ids))
+        else:
+            outputs = model(ids, labels=ids)
+            update(optimizer, outputs.loss)
 
 
 def teacher(device, batch, changes=(), long_step=0):
@@ -92,7 +95,7 @@ def gradient_penalty(device, batch, changes=()):
 
 def skips_large_batches(device, batch, changes=()):
     optimizer = optimizer_for(model := network(device))
-    for step in range(12):
+    for step in range(14):
         with contextlib.suppress(torch.OutOfMemoryError):
             update(optimizer, model(torch.randn(batch * (100 if step % 3 == 2 else 1), 16, device=device)).sum())
 

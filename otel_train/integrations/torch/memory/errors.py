@@ -232,10 +232,12 @@ def _phase(recorder: Recorder, frames: list[FrameType], *, in_model: bool) -> st
     now, is_in_optimizer = training.current, ("torch.optim.optimizer", "wrapper") in places and not in_model
     if names.OPTIMIZER in phases or thread.is_in_update or is_in_optimizer:
         return names.OPTIMIZER
+    if names.LOGPROBS in phases:
+        return names.LOGPROBS
     is_plain_loop = recorder.in_training() and not recorder.steps.trainers and now.learner.model is not None
     if is_plain_loop and now.memory.open_pass is None and now.learner.is_evaluating():
         return names.EVAL
-    if now.memory.call is not None and (in_model or names.LOGPROBS in phases):
+    if now.memory.call is not None and in_model:
         return names.LOGPROBS
     return names.FORWARD if now.memory.open_pass is not None or (in_model and recorder.in_training()) else None
 
