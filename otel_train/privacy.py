@@ -32,7 +32,7 @@ def _identity(home: str | None, login: str | None) -> tuple[re.Pattern[str], re.
     """Return a pattern for the home folder at the start of a path, and one for the user's name inside a path."""
     home = os.path.expanduser("~").rstrip("/") if home is None else home.rstrip("/")
     homes = {home, os.path.realpath(home)} - {"/"} if home else set()
-    logins = {login, os.path.basename(home)} - {None, "", "root", "tmp"}
+    logins = _logins(home, login)
     either_home, either_login = (
         "|".join(re.escape(str(text)) for text in texts) or "(?!)" for texts in (homes, logins)
     )
@@ -43,11 +43,18 @@ def _identity(home: str | None, login: str | None) -> tuple[re.Pattern[str], re.
 def public_model_name(source: str) -> str | None:
     """Return the id that a model was loaded by, or only the last name of its folder. It may look at the disk."""
     if cached := re.search(r"models--([\w.-]+?)--([\w.-]+)/snapshots/", source):
-        return "/".join(cached.groups())
-    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not os.path.exists(source.partition("/")[0]):
-        return source
-    last = os.path.basename(public_path(source.rstrip("/") + "/").rstrip("/"))
-    return last[:100] if re.fullmatch(r"\w[\w .+-]*", last) else None
+        name = "/".join(cached.groups())
+    elif re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not os.path.exists(source.partition("/")[0]):
+        name = source
+    elif not re.fullmatch(r"\w[\w .+-]*", name := os.path.basename(public_path(f"{source}/").rstrip("/"))):
+        return None
+    for login in _logins(os.environ.get("HOME") or "", os.environ.get("USER") or os.environ.get("LOGNAME")):
+        name = re.sub(f"(?<![a-z0-9]){re.escape(login)}(?![a-z0-9])", "<user>", name, flags=re.IGNORECASE)
+    return name[:100]
+
+
+def _logins(home: str, login: str | None) -> set[str]:
+    return {login or "", os.path.basename(home.rstrip("/"))} - {"", "root", "tmp"}
 
 
 def has_file(code: CodeType) -> bool:

@@ -5,7 +5,6 @@ counting when the export thread calls it.
 """
 
 import math
-import re
 import statistics
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -28,7 +27,7 @@ Measure = Callable[[], Attributes]
 Read = Callable[[Any], Late]
 
 _MEDIA = ("pixel_values", "pixel_values_videos", "input_features")
-_NOT_IDS = re.compile("mask|label|target|pos|type|seg|len|^y$")  # In the names of other matrices of whole numbers.
+_NAMES_OF_IDS = ("tokens", "token_ids", "input_tokens", "ids", "idx", "src", "text", "seq", "x", "input", "inputs")
 _IS_GIVEN = partial(is_not, None)
 
 
@@ -116,8 +115,8 @@ class Pass:
         inputs = entries(args[0]) if args else {}
         inputs.update(kwargs)
         candidates = [inputs.pop("input_ids", None), *args[:1]]
-        if candidates[0] is None and not model.is_pretrained:
-            candidates += [value for name, value in inputs.items() if type(name) is str and not _NOT_IDS.search(name)]
+        if candidates[0] is None and not model.is_pretrained and not _is_matrix(inputs.get("mask")):
+            candidates += map(inputs.get, _NAMES_OF_IDS)  # Libraries differ on whether a `mask` marks the padding.
         for ids in candidates:
             if ids is not None and _is_matrix(ids) and not plain(ids).is_floating_point():
                 inputs["input_ids"] = ids

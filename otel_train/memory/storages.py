@@ -34,11 +34,11 @@ def dense_parts(tensor: Any) -> Iterator[Any]:
         in_slots = [part for part in gc.get_referents(tensor) if is_a(part, torch.Tensor)]
         for inner in {id(part): part for part in (*in_slots, *tensors_under(fields(tensor), 1))}.values():
             yield from () if inner is tensor else dense_parts(inner)
-    elif _is_dense(tensor):
+    elif is_dense(tensor):
         yield tensor
 
 
-def _is_dense(tensor: Any) -> bool:
+def is_dense(tensor: Any) -> bool:
     is_strided = _BASE.layout.__get__(tensor) is torch.strided and not _BASE.is_nested.__get__(tensor)
     return is_strided and torch._C._has_storage(tensor) and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 

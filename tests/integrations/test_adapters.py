@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 import transformers
 import trl
 
@@ -141,6 +142,14 @@ def test_a_function_with_no_score_or_always_the_same_one(traced, tmp_path):
     ]
 
 
+def test_weights_that_are_set_on_the_trainer(traced, tmp_path):
+    trainer = tiny.grpo(tmp_path, [alternating, tiny.length])
+    trainer.reward_weights = torch.tensor([0.1, 0])
+    trainer.train()
+    traced()
+    assert [reward["weight"] for reward in report(traced.folder)["rewards"]] == [0.1, 0]
+
+
 def test_the_model_and_its_trained_weights(traced, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny.saved(tmp_path / "private" / "my-model"))
     model.model.requires_grad_(False)
@@ -159,10 +168,13 @@ def test_the_model_and_its_trained_weights(traced, tmp_path):
         ("client/checkpoint-500", "checkpoint-500"),
         ("./client/best/", "best"),
         ("/home/jane", None),
+        ("/scratch/jane-llama", "<user>-llama"),
+        ("jane/janet_v2", "<user>/janet_v2"),
         (".", None),
     ],
 )
 def test_a_models_name_is_its_id_or_its_folders_last_name(tmp_path, monkeypatch, source, name):
     (tmp_path / "client").mkdir()
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("USER", "jane")
     assert privacy.public_model_name(source) == name

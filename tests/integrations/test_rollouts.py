@@ -1,5 +1,7 @@
 """A plain loop's calls without gradients are a rollout only if they can have produced what it trains on."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -72,7 +74,9 @@ def phases_of(traced, act, every=1):
         if number % every == 0:
             act(model)
     steps = traced().steps()[-12:]
-    return {span.name for step in steps for span in step.children}, {step["train.samples"] for step in steps}
+    return {span.name for step in steps for span in step.children}, {
+        step.attributes.get("train.samples") for step in steps
+    }
 
 
 @pytest.mark.parametrize(
@@ -95,6 +99,35 @@ def test_acting_that_begins_after_the_first_update(traced, act, every, is_rollou
 def test_acting_with_gradients_that_are_never_used(traced):
     names, samples = phases_of(traced, lambda model: [model(torch.randn(1, 3)).argmax() for _ in range(5)])
     assert ("generate rollout" in names, samples) == (True, {64})
+
+
+def test_rare_predictions_with_gradients_on_are_no_rollout(traced):
+    names, _ = phases_of(traced, lambda model: [model(torch.randn(1, 3)).argmax() for _ in range(8)], every=6)
+    assert "generate rollout" not in names
+
+
+def test_single_calls_are_training_again_once_one_is_learned_from(traced):
+    counter = itertools.count()
+
+    def act(model):
+        results = [model(torch.randn(1, 3)).sum() for _ in range(5)]
+        if next(counter) > 10:
+            results[0].backward()
+
+    assert "generate rollout" not in phases_of(traced, act)[0]
+
+
+def test_an_evaluation_row_by_row_after_each_pass_over_all_the_data(traced):
+    model = torch.nn.Linear(3, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(6):
+        model(HELD_OUT).sum().backward()
+        optimizer.step()
+        with torch.no_grad():
+            for row in HELD_OUT[:5].tolist():
+                model(torch.tensor([row]))
+        torch.func.jacrev(model)(torch.ones(3))
+    assert traced().named("generate rollout") == []
 
 
 def test_single_calls_that_are_learned_from_are_no_rollout(traced):

@@ -73,10 +73,22 @@ def test_updates_by_hand(traced, update, zeroes, accumulates):
     assert [step["train.tokens.real"] for step in steps[1:]] == [21 * accumulates] * 4
 
 
+@pytest.mark.parametrize("update", [subtract, subtract_unseen])
+def test_passes_for_an_attack_are_part_of_the_step(traced, update):
+    model = network()
+    for _ in range(5):
+        for _ in range(3):
+            model.zero_grad()
+            model(torch.ones(2, 4, requires_grad=True)).sum().backward()
+        update(model)
+    assert [len(step.find("backward")) for step in traced().steps()] == [3] * 5
+
+
 def test_backward_passes_that_change_nothing_are_no_steps(traced, warnings):
     model = network()
     for _ in range(4):
-        model(torch.ones(2, 4)).sum().backward()
+        model.zero_grad()
+        model(torch.ones(2, 4, requires_grad=True)).sum().backward()
     assert traced().steps() == []
     assert "No step was seen" in warnings()[0]
 
@@ -109,6 +121,18 @@ def test_tokens_under_another_name(traced, name):
     assert [step["train.tokens.real"] for step in traced().steps()] == [21, 21]
 
 
+@pytest.mark.parametrize("inputs", [{"edge_index": (2, 50)}, {"categories": (3, 2)}, {"ids": (3, 7), "mask": (3, 7)}])
+def test_other_whole_numbers_are_no_tokens(traced, inputs):
+    class Model(nn.Sequential):
+        def forward(self, **given):
+            return super().forward(next(iter(given.values())))
+
+    optimizer = torch.optim.SGD((model := Model(nn.Embedding(16, 8), nn.Linear(8, 16))).parameters())
+    model(**{name: torch.ones(shape, dtype=torch.long) for name, shape in inputs.items()}).sum().backward()
+    optimizer.step()
+    assert "train.tokens.real" not in traced().steps()[0]
+
+
 def gan(maker, critic, rows, updates):
     critic(rows).sum().backward()
     critic((made := maker(torch.randn_like(rows))).detach()).sum().backward()
@@ -130,6 +154,10 @@ def two_views(encoder, head, rows, updates):
         optimizer.step()
 
 
+def two_views_at_once(encoder, head, rows, updates):
+    two_views(encoder, head, torch.cat([rows, -rows]), updates)
+
+
 def episode(policy, value, rows, updates):
     value(torch.cat([policy(row.clone()) for row in rows.split(1)])).sum().backward()
     for optimizer in updates:
@@ -144,6 +172,7 @@ def episode(policy, value, rows, updates):
         (accumulates, False, 8),
         (accumulates, True, None),  # It could as well have run one batch twice.
         (two_views, True, 8),
+        (two_views_at_once, True, None),
         (episode, False, None),
     ],
 )

@@ -42,7 +42,10 @@ def reward_functions(function_names: list[str], weights: Any) -> list[RewardFunc
 
 def of_trainer(trainer: Any) -> list[RewardFunction]:
     """Return the reward functions of a trainer that keeps their names and its options as TRL's do."""
-    return reward_functions(trainer.reward_func_names, fields(trainer.args).get("reward_weights"))
+    weights: Any = fields(trainer).get("reward_weights")
+    if type(weights) is torch.Tensor and weights.is_cpu:
+        return reward_functions(trainer.reward_func_names, [float(f"{weight:.6g}") for weight in weights.tolist()])
+    return reward_functions(trainer.reward_func_names, fields(trainer.args).get("reward_weights"))  # With no stall.
 
 
 def measure_columns(spans: Mapping[int, Span], scores: Any) -> None:

@@ -76,6 +76,8 @@ def fetch(recorder: Recorder, call: Call) -> Around:
 
     # A wrapper may read ahead, so only the outermost fetch says that the data has run out.
     recorder.state_file.words[EPOCHS] += not batches._num_yielded
+    if type(batches._index_sampler) is BatchSampler:
+        training.current.learner.loaders_batch = batches._index_sampler.batch_size
     try:
         yield None if span is outer else span
     except StopIteration:

@@ -16,6 +16,7 @@ class Learner:
         self.model: Model | None = None
         self.was_in_training_mode = True
         self.parameters = 0  # Of the last one that was given tokens.
+        self.loaders_batch: int | None = None  # The batch size of the DataLoader that it learns from.
         self.has_fetched = False  # From a DataLoader, since it last ran.
 
     def will_train(self, module: Any) -> bool:

@@ -176,7 +176,9 @@ def model_call(recorder: Recorder, call: Call) -> Around:
     is_acting: bool | None = False
     if may_act:
         is_acting = (
-            now.rollouts.includes_with_gradients(call) if learns else now.rollouts.may_include(call, steps.updates)
+            now.rollouts.includes_with_gradients(call, steps.updates)
+            if learns
+            else now.rollouts.may_include(call, steps.updates)
         )
     if is_acting:
         yield from now.rollouts.act(recorder, call)
@@ -201,7 +203,7 @@ def model_call(recorder: Recorder, call: Call) -> Around:
     if not is_evaluation:
         if not needs_no_count and (obstacle := _obstacle(call, model)):
             now.work.rule_out(obstacle)
-        now.work.call_begins(recorder, seen, call)
+        now.work.call_begins(recorder, seen, call, now.learner.loaders_batch)
     timer, trace = None, span.trace
     if learns and is_here and trace is not None and trace.step is not None and trace.step >= now.modules.due_at:
         timer = now.modules.timer_for(recorder, trace, is_counted=seen.counter is not None)

@@ -15,6 +15,7 @@ acting.py has the two other ways in which a loop is seen to act.
 """
 
 from typing import Any
+from weakref import ref
 
 import torch
 
@@ -42,7 +43,8 @@ class Rollouts:
         self._rows = 0  # The most in one of those calls.
         self._first_short_call = 0  # The number of the first with fewer rows than that, counted from 1.
         self._has_loss = False
-        self._collects = self._acts_with_gradients = False
+        self._collects = False
+        self._is_on_trial = False  # Whether the latest span is of one call that has only been taken for acting.
         self.lone_calls = LoneCalls()
         self._latest: Span | None = None
         self._last_slice: tuple[int, int, int] | None = None
@@ -53,38 +55,45 @@ class Rollouts:
         if self.is_undecided:
             return True
         rows = _rows(batch := batch_of(call))
-        if not self._collects and rows == 1 and self.lone_calls.is_acting_without_gradients(batch, updates):
+        if self._collects or rows > 1:
+            return self._collects and rows <= self._rows
+        is_acting = self.lone_calls.is_acting_without_gradients(batch, updates)
+        if self._is_on_trial and is_acting is False and self._latest is not None:
+            _rename_as_evaluation(self._latest)  # More calls follow it at once, as they do in a first evaluation.
+        self._is_on_trial = is_acting is None
+        if is_acting:
             self._collects, self._rows = True, 1
-        return self._collects and rows <= self._rows
+        return is_acting is not False
 
-    def includes_with_gradients(self, call: Call) -> bool | None:
+    def includes_with_gradients(self, call: Call, updates: int) -> bool | None:
         """Return whether this call with gradients, in no phase, is a rollout's. Return None if that is yet unknown."""
+        lone, self._is_on_trial = self.lone_calls, False
         batch = call.args[1] if len(call.args) > 1 and type(call.args[1]) is torch.Tensor else batch_of(call)
-        if batch is None or batch.is_nested:
+        if batch is None or batch.is_nested or lone.is_ruled_out or torch._C._are_functorch_transforms_active():
             return False
         if batch.ndim > 1 and batch.shape[0] > 1:
-            self.lone_calls.learns_from_batches = True
+            lone.learns_from_new_batches = lone.last_batch is None or lone.last_batch() is not batch
+            lone.last_batch = ref(batch)
             return False
-        if self.lone_calls.is_ruled_out:
-            return False
-        self._acts_with_gradients = self._acts_with_gradients or self.lone_calls.is_acting_with_gradients()
-        return self._acts_with_gradients or None
+        return lone.is_acting_with_gradients(updates) or None
 
     def act(self, recorder: Recorder, call: Call) -> Around:
         """Run the call inside a new `generate rollout` span, or extend the last if nothing has come between them."""
         latest, step = self._latest, recorder.steps.trace
         if latest is not None and step is not None and step.spans[-1] is latest:
             with unobserved():
-                yield
+                output = yield
             recorder.extend(latest)
         else:
             with Span(names.GENERATE, names.ROLLOUT) as self._latest, unobserved():
                 self._latest.measure({names.FLOPS_UNKNOWN: "the calls of a rollout are not counted"}.copy)
-                yield
+                output = yield
             if self.is_undecided:
                 self._first.append(self._latest)
         if self.is_undecided:
             self._note_input(call)
+        if torch.is_grad_enabled():
+            self.lone_calls.follow(None, output)
 
     def weightless_module_ran(self, module: Any) -> None:
         """Take the calls so far for evaluation if this module is a loss, and has run without gradients."""
@@ -102,8 +111,7 @@ class Rollouts:
         is_evaluation = self._has_loss or self._first_short_call == self._calls
         self._collects = self._calls >= _FEWEST_CALLS and fills_the_batch and has_new_inputs and not is_evaluation
         for span in () if self._collects else first:
-            span.phase, span.target = names.FORWARD, None
-            span.set_attribute(names.EVALUATION, True)
+            _rename_as_evaluation(span)
 
     def _note_input(self, call: Call) -> None:
         rows = _rows(batch := batch_of(call))
@@ -115,6 +123,11 @@ class Rollouts:
             self._stored_calls += before[:2] == now[:2] and before[2] < now[2]
         if self._calls <= _FEWEST_CALLS and rows > 1 and not is_training(call.instance):
             self._kept_inputs[batch] = None
+
+
+def _rename_as_evaluation(span: Span) -> None:
+    span.phase, span.target = names.FORWARD, None
+    span.set_attribute(names.EVALUATION, True)
 
 
 def _rows(batch: Any) -> int:

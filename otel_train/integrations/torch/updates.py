@@ -36,11 +36,11 @@ def before_pass_by_hand(recorder: Recorder, outputs: Sequence[Any]) -> Witness |
 
 def after_pass_by_hand(recorder: Recorder, witness: Witness) -> None:
     def has_updated() -> bool:
-        if has_changed := witness.has_changed() and (bool(recorder.steps.updates) or not witness.is_gone):
+        if has_changed := witness.has_changed():
             note_update(recorder)
         return has_changed
 
-    witness.backward_ended()
+    witness.backward_ended(is_capturing=recorder.timing.device.capturing())
     recorder.detector.expect_update_by_hand(has_updated)
     if not recorder.steps.updates:  # It may only have wanted gradients, and be idle from now on.
         recorder.session.expect_no_progress()

@@ -105,6 +105,7 @@ class Work:
         self._needs_count = self._needs_check = False
         self._checks_agree = True
         self._has_loss_flops = False
+        self._reshapes_batches = False  # Whether a sample has several rows, such as two views of it.
         self._obstacle: str | None = None
         self._counts = Counts()
         self._losses: dict[int, str | None] = {}  # What each kind of loss does that a count by structure would miss.
@@ -117,7 +118,7 @@ class Work:
         if thread.counter is not None:
             thread.counter.give_up(reason)
 
-    def call_begins(self, recorder: Recorder, seen: ModelCall, call: Call) -> None:
+    def call_begins(self, recorder: Recorder, seen: ModelCall, call: Call, loaders_batch: int | None) -> None:
         trace, step = seen.span.trace, self._step
         if trace is None or trace.step is None or seen.span.thread is not None:
             return
@@ -136,6 +137,9 @@ class Work:
             seen.count_with(step.counter)
         if seen.span.phase == names.FORWARD and not seen.model.is_shell:
             step.add_model(seen, call, recorder.steps.updates)
+            if loaders_batch and seen.rows and len(batch.calls) == 1:
+                self._reshapes_batches |= seen.rows > loaders_batch
+            seen.rows = None if self._reshapes_batches and seen.rows else seen.rows
 
     def call_ended(self, recorder: Recorder, seen: ModelCall, *, has_flops: bool) -> None:
         step = self._step

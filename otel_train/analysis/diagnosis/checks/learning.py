@@ -17,7 +17,7 @@ from otel_train.record.summary import RankStep
 
 _MOSTLY_CUT = 0.8
 _MOSTLY_EQUAL = 0.7
-_FEWEST_ROLLOUTS, _FEWEST_SCORES = 3, 24
+_FEWEST_ROLLOUTS, _FEWEST_SCORES, _FEWEST_OF_A_SAMPLE = 3, 24, 1000
 _SHORT_BY_DESIGN = 32  # Tokens. So low a limit is for a short answer, or a trial.
 
 
@@ -85,14 +85,17 @@ def _truncation(scored: list[RankStep], *, has_signal: bool) -> Finding | None:
 
 def _dead_rewards(run: RecordedRun) -> Iterator[Finding]:
     """Yield a finding for each function that tells no two completions apart. One with no weight is only watched."""
+    # Where only some steps have their scores, a reward that is rarely earned takes many more to rule out.
+    is_sample = run.measured.step_count > len(run.measured.steps) or run.measured.count_without_detail > 0
+    fewest, recorded = (_FEWEST_OF_A_SAMPLE, " in the steps with detail") if is_sample else (_FEWEST_SCORES, "")
     for target, scores, steps in reward_histories(run):
         if len(steps) < _FEWEST_ROLLOUTS or scores.completions < _FEWEST_SCORES or scores.weight == 0:
             continue
         if not scores.scored:
-            what = f"gave no score for any of {scores.completions:,} completions"
+            what = f"gave no score for any of {scores.completions:,} completions{recorded}"
             advice = "Look for an error that it swallows, or for a column that it needs and the data set lacks."
-        elif scores.std == 0 and scores.scored >= _FEWEST_SCORES:
-            what = f"gave each of {scores.scored:,} completions the same score, {scores.mean:g}"
+        elif scores.std == 0 and scores.scored >= fewest:
+            what = f"gave each of {scores.scored:,} completions{recorded} the same score, {scores.mean:g}"
             advice = "Try it by hand on a good and a bad answer. If it is right, the task is too hard or too easy."
         else:
             continue
