@@ -4,6 +4,7 @@ import contextlib
 import io
 import multiprocessing
 import os
+import sys
 import tempfile
 from collections import Counter
 from functools import partial
@@ -55,14 +56,20 @@ def peak(library, job, batch):
     return device.highest()
 
 
+def traced(library, job, batch, cap, folder):
+    device, sys.stdout, sys.stderr = capped.Simulated(library, cap), io.StringIO(), io.StringIO()
+    otel_train.instrument(device=device.kind, dir=folder)
+    job("cpu", batch)
+
+
 def advised(library, job, batch, cap):
-    device, folder = capped.Simulated(library, cap), tempfile.mkdtemp(dir=".")
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        otel_train.instrument(device=device.kind, dir=folder)
-        with contextlib.suppress(torch.OutOfMemoryError), otel_train.span("job"):
-            job("cpu", batch)
-        otel_train.uninstrument()
-    return report(folder)["memory"]["batch_that_fits"]
+    folder = tempfile.mkdtemp(dir=".")
+    process = multiprocessing.get_context("fork").Process(target=traced, args=(library, job, batch, cap, folder))
+    process.start()
+    process.join()
+    account = report(folder)["memory"]
+    assert account["at"] == "error"
+    return account["batch_that_fits"]
 
 
 def in_a_fork(function, *arguments):
@@ -84,7 +91,7 @@ def main():
         pairs = []
         for largest in (max(int(batch * share), 1) for share in SHARES):
             cap = sum(in_a_fork(peak, library.absolute(), job, size) for size in (largest, largest + 1)) // 2
-            pairs.append((in_a_fork(advised, library.absolute(), job, batch, cap), largest))
+            pairs.append((advised(library.absolute(), job, batch, cap), largest))
         verdicts.update(verdict(*pair) for pair in pairs)
         print(f"{name:28}", *(f"{given} of {largest}".ljust(14) for given, largest in pairs), flush=True)
     print(dict(verdicts))
