@@ -105,11 +105,11 @@ def test_evaluation_before_the_first_step_is_evaluation(traced):
 
 
 @pytest.mark.parametrize("passes", [3, 120])
-def test_a_loop_with_no_optimizer_is_told_once_how_to_mark_a_step(traced, warnings, passes):
+def test_a_loop_that_makes_new_weights_is_told_once_how_to_mark_a_step(traced, warnings, passes):
     weight = torch.ones(1, requires_grad=True)
     for _ in range(passes):
         weight.square().backward()
-        weight.data -= 0.001 * weight.grad
+        weight = (weight - 0.001 * weight.grad).detach().requires_grad_()
     traced()
     (warning,) = warnings()
     assert "otel_train.step()" in warning
