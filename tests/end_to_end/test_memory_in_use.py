@@ -131,9 +131,12 @@ ON_THE_HOST = """
 import sys, numpy, torch
 from tests.jobs import sleep
 kept, how = [], sys.argv[1]
+# Each is too large for the C library to take from memory that was freed earlier.
+MAKE = {"tensors": lambda: torch.ones(9, 2**20), "arrays": lambda: numpy.ones((9, 2**19))}
+MAKE["bytes"] = lambda: b"1" * (9 << 22)
 class Rows(torch.utils.data.Dataset):
     def __len__(self):
-        return 120 if how == "worker" else 30
+        return 120 if how == "worker" else 20
     def __getitem__(self, index):
         if how == "worker":
             kept.append(numpy.ones(1_500_000))
@@ -144,18 +147,18 @@ for row in torch.utils.data.DataLoader(Rows(), num_workers=how == "worker"):
     model(row).sum().backward()
     optimizer.step()
     sleep(0.02 if how == "worker" else 0.1)
-    made = {"tensors": torch.ones(2, 2**20), "arrays": numpy.ones((2, 2**19)), "bytes": b"1" * 2**23}
-    kept += [made[how]] if how in made else []
     if how == "by a name from the data":
-        globals().setdefault("_".join(["patient", "smith"]), []).append(made["tensors"])
+        globals().setdefault("_".join(["patient", "smith"]), []).append(MAKE["tensors"]())
+    elif how in MAKE:
+        kept.append(MAKE[how]())
 """
 
 
 @pytest.mark.parametrize(
     ("how", "words"),
     [
-        ("tensors", ["float32 tensors of 2 x 1,048,576", "held by `kept` in job.py"]),
-        ("arrays", ["float64 arrays of 2 x 524,288", "held by `kept` in job.py"]),
+        ("tensors", ["float32 tensors of 9 x 1,048,576", "held by `kept` in job.py"]),
+        ("arrays", ["float64 arrays of 9 x 524,288", "held by `kept` in job.py"]),
         ("by a name from the data", ["held by a global variable in job.py"]),
         ("bytes", ["explain little of it"]),
         ("worker", ["DataLoader workers"]),

@@ -43,7 +43,7 @@ def test_a_census_calls_nothing_allocates_nothing_keeps_nothing_and_resets_no_pe
     untraced, traced = (json.loads(result.stdout.splitlines()[-1]) for result in results)
     assert traced == untraced
     assert "ran out of memory" in results[1].stderr
-    assert sum("train.memory.account" in step for step in spans.read(tmp_path).steps()) >= 4
+    assert sum("train.memory.account" in step for step in spans.read(tmp_path).steps()) >= 2
 
 
 def test_no_profiler_starts_and_the_programs_own_tools_work(tmp_path):

@@ -32,7 +32,7 @@ def train(name, trainer="grpo", phase=None, rank=1, fault=0.0, at=None, steps=5,
 
     async def remote(completions, **_):
         await asyncio.to_thread(strike, "async reward")
-        return [0.0] * len(completions)
+        return [index / 100 for index in range(len(completions))]
 
     def in_model(module, args, kwargs, output):
         if torch.is_grad_enabled():
