@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from otel_train import span
 from tests.support.processes import report
 
 
@@ -131,6 +132,18 @@ def test_other_whole_numbers_are_no_tokens(traced, inputs):
     model(**{name: torch.ones(shape, dtype=torch.long) for name, shape in inputs.items()}).sum().backward()
     optimizer.step()
     assert "train.tokens.real" not in traced().steps()[0]
+
+
+def test_a_model_inside_a_span_with_attributes_is_counted_as_work(traced):
+    model, judge = network(), nn.Linear(4, 64).requires_grad_(False)
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(4):
+        loss = model(torch.ones(3, 4)).sum()
+        with span("reward", "judge", attributes={"train.reward.weight": 1.0}):
+            judge(torch.ones(3, 4))
+        loss.backward()
+        optimizer.step()
+    assert traced().steps()[-1].one("reward judge")["train.flops"] == 2 * 3 * 4 * 64
 
 
 def gan(maker, critic, rows, updates):

@@ -193,7 +193,8 @@ def model_call(recorder: Recorder, call: Call) -> Around:
     if span.trace is None and steps.skips_detail:
         return  # This call has begun a step without detail.
 
-    is_evaluation = bool(span.given) or (span.parent is not None and span.parent.phase == names.EVAL)
+    is_marked = type(span.given) is dict and names.EVALUATION in span.given
+    is_evaluation = is_marked or (span.parent is not None and span.parent.phase == names.EVAL)
     # To run a loss under DDP's hooks, TRL puts it in place of `forward`, and passes it the model.
     is_shell = model.is_shell or (len(call.args) > 1 and issubclass(type(call.args[1]), torch.nn.Module))
     is_negligible = model.is_negligible_beside(now.learner.parameters)

@@ -28,6 +28,7 @@ from otel_train.memory import at_error, heap
 from otel_train.memory.census import Census
 from otel_train.memory.needs import Situation
 from otel_train.memory.workload import Workload
+from otel_train.passive import entries
 from otel_train.phases import phase_named
 from otel_train.record import memory_words, tables
 from otel_train.record.memory import Account
@@ -221,7 +222,7 @@ def _phase(recorder: Recorder, frames: list[FrameType], *, in_model: bool) -> st
     while span is not None:
         spans.append(span)
         span = span.parent
-    phases = [names.EVAL if names.EVALUATION in (span.given or ()) else span.phase for span in spans]
+    phases = [names.EVAL if names.EVALUATION in entries(span.given) else span.phase for span in spans]
     places = {(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in frames}
     if torch._C._current_graph_task_id() != -1 or ("torch.autograd.graph", "_engine_run_backward") in places:
         return names.BACKWARD
