@@ -44,12 +44,13 @@ class MemoryFigures:
 
 
 def memory_figures(run: RecordedRun) -> MemoryFigures | None:
+    peak = next((_at_peak(usage, usage.typical) for usage in usages(run) if usage.typical is not None), None)
+    if peak is None and not run.out_of_memory:
+        return None
     ended = [stop for stop in stops.with_causes(run)[1] if stop.finding.launch == run.launches[-1].id]
     if errors := [stop.error for stop in ended if stop.error]:
         return _at_error(errors[-1])
-    if any(stop.ran_out_of_memory for stop in ended):  # A typical step's headroom would mislead.
-        return None
-    return next((_at_peak(usage, usage.typical) for usage in usages(run) if usage.typical is not None), None)
+    return None if any(stop.ran_out_of_memory for stop in ended) else peak  # Its headroom would mislead then.
 
 
 def _figures(account: Account, rank: int, step: int | None) -> MemoryFigures:

@@ -368,8 +368,8 @@ def _stages(whole: RecordedRun, run: RecordedRun, total: Work) -> list[Stage]:
 
 def _parameters(run: RecordedRun) -> dict[str, int]:
     models, parameters = {}, run.measured.facts.parameters
-    if len({process.stage for view in run.views for process in view.processes}) > 1:
-        return {}  # Each rank holds only a part.
+    if run.is_pipelined:
+        return {}
     for part in sorted(parameters, key=step_order):
         is_policy = phase_named(part.phase).runs_policy or part.target in ("old", None)
         models["policy" if is_policy else part.name.removeprefix(f"{names.LOGPROBS} ")] = parameters[part]

@@ -41,9 +41,8 @@ def model_entry(run: RecordedRun) -> ModelEntry | None:
     about = run.measured.facts.about
     if type(name := about.get(names.MODEL_NAME)) is not str:
         return None
-    is_whole = len({process.stage for view in run.views for process in view.processes}) == 1
     sizes = (about.get(key) for key in (names.PARAMETERS, names.TRAINED_PARAMETERS))
-    return ModelEntry(name, *(size if is_whole and type(size) is int else None for size in sizes))
+    return ModelEntry(name, *(size if type(size) is int and not run.is_pipelined else None for size in sizes))
 
 
 def reward_entries(run: RecordedRun) -> list[RewardEntry]:

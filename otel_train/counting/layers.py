@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from otel_train.passive import declares, fields, package_of, stored
+from otel_train.passive import contents, declares, entries, fields, package_of, stored
 
 
 def holder_of(module: Any) -> Any:
@@ -47,6 +47,11 @@ def named_weights(module: Any) -> Iterator[tuple[str, Any]]:
 
 def all_weights(module: Any) -> Iterator[Any]:
     return (weight for _, weight in named_weights(module))
+
+
+def weights_of(optimizer: Any) -> list[Any]:
+    groups = contents(fields(optimizer).get("param_groups"))
+    return [weight for group in groups for weight in contents(entries(group).get("params"))]
 
 
 def plain(tensor: Any) -> Any:

@@ -9,9 +9,9 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from otel_train.counting.custom_functions import has_matmul
-from otel_train.counting.layers import all_layers, all_weights, children, own_weights, shape_of, size_of
+from otel_train.counting.layers import all_layers, all_weights, children, own_weights, shape_of, size_of, weights_of
 from otel_train.memory import storages
-from otel_train.memory.census import Census, weights_of
+from otel_train.memory.census import Census
 from otel_train.memory.trail import Trail
 from otel_train.memory.workload import Workload
 from otel_train.passive import LIBRARIES, contents, function_behind, owner_of, package_of, stored, undecorated

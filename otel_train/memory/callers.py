@@ -1,4 +1,4 @@
-"""Reads the bytecode of the user's functions on the stack, for what a first pass has yet to do before its backward."""
+"""Reads the stack at an error: what it is inside, and what the user's functions have yet to do before backward."""
 
 import dis
 from collections.abc import Iterable, Iterator
@@ -11,6 +11,10 @@ from otel_train.monitor.stacks.sources import source_of
 from otel_train.passive import contents, fields
 
 _TAKES_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
+
+
+def is_inside(frames: Iterable[FrameType], module: str, function: str) -> bool:
+    return any(frame.f_code.co_name == function and frame.f_globals.get("__name__") == module for frame in frames)
 
 
 def further_work(frames: Iterable[FrameType], modules: set[int]) -> str | None:

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from otel_train.counting.layers import all_layers, children, own_weights
+from otel_train.counting.layers import all_layers, children, own_weights, weights_of
 from otel_train.memory import heap, storages
 from otel_train.memory.heap import tensors_under
-from otel_train.passive import contents, entries, fields, is_a, package_of, stored
+from otel_train.passive import contents, fields, is_a, package_of, stored
 from otel_train.record.memory import Kind
 
 _MAX_NODES = 200_000
@@ -148,11 +148,6 @@ class Census:
                 key = storages.storage_of(part)._cdata
                 sizes[key] = max(sizes.get(key, 0), storages.own_bytes(part))
         return sizes
-
-
-def weights_of(optimizer: Any) -> list[Any]:
-    groups = contents(fields(optimizer).get("param_groups"))
-    return [weight for group in groups for weight in contents(entries(group).get("params"))]
 
 
 def _classes(places: Iterable[tuple[str, str]]) -> tuple[type, ...]:

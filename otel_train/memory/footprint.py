@@ -41,7 +41,6 @@ class Footprint:
         linear, quadratic, masks, logits = sizes.values()
         # A second derivative holds the gradients of many layers at once.
         is_second_order = any("BackwardBackward" in name for name in census.node_names)
-        words = _TILE_WORDS if workload.has_fused_head else 0
         return cls(
             tokens=workload.tokens,
             linear=sum(linear) + hidden,
@@ -51,7 +50,7 @@ class Footprint:
             largest_quadratic=max(quadratic, default=0),
             largest_logits=max(logits, default=0),
             loss_copies=_OF_CROSS_ENTROPY if "NllLossBackward0" in census.node_names else _OF_ANY_LOSS,
-            tile_bytes=_TILE_COPIES * 4 * words,
+            tile_bytes=tile_bytes_of(workload),
         )
 
     def finished(self, ahead: Ahead, words: int, requested: int) -> "Footprint":
@@ -96,6 +95,11 @@ class Footprint:
         of_loss = max(self.loss_copies * self.largest_logits, self.tile_bytes * min(self.tokens, _TILE_TOKENS))
         of_layers = max(_COPIES_IN_BACKWARD * self.largest_linear, _OF_CROSS_ENTROPY * self.largest_quadratic)
         return max(of_loss, self.recomputed + of_layers)
+
+
+def tile_bytes_of(workload: Workload) -> int:
+    """Return the bytes that a fused loss takes for each token of a tile, or 0 if the loss is not fused."""
+    return _TILE_COPIES * 4 * _TILE_WORDS if workload.has_fused_head else 0
 
 
 def _growth_of(block: Block, workload: Workload) -> str:

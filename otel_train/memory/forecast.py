@@ -65,7 +65,7 @@ class Forecast:
         if footprint is not None and self.blocks >= _FEWEST_BLOCKS and not footprint.recomputed:
             layers = footprint.linear + footprint.quadratic
             kept = replace(footprint, linear=_OF_INPUTS * layers, quadratic=0, recomputed=layers / self.blocks)
-            yield "checkpointing", replace(self, footprint=replace(kept, largest_quadratic=footprint.largest_quadratic))
+            yield "checkpointing", replace(self, footprint=kept)
         if update is not None and update.may_fuse:
             yield "fused_optimizer", replace(self, update=update._replace(temporaries=0))
         if self.state:

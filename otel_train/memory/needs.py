@@ -12,7 +12,7 @@ from otel_train.counting.layers import all_layers, all_weights, children, own_we
 from otel_train.memory import callers
 from otel_train.memory.ahead import Ahead, UnforeseeableError, cast_bytes
 from otel_train.memory.census import Census
-from otel_train.memory.footprint import Footprint, of_the_batch
+from otel_train.memory.footprint import Footprint, of_the_batch, tile_bytes_of
 from otel_train.memory.forecast import Forecast, advise
 from otel_train.memory.optimizers import update_of
 from otel_train.memory.passes import Gradients, WatchedPass, hidden_in_forward
@@ -55,8 +55,7 @@ class Situation:
     @property
     def hides_graph(self) -> bool:
         """Return whether it is in compiled code or an autograd function, whose tensors have no graph yet."""
-        places = {(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in self.frames}
-        return self.is_compiled or ("torch.autograd.function", "apply") in places
+        return self.is_compiled or callers.is_inside(self.frames, "torch.autograd.function", "apply")
 
     @property
     def has_own_batch(self) -> bool:
@@ -185,7 +184,7 @@ class Needs:
             largest = max(
                 copies * largest, workload.value_bytes * copies * rows * length * workload.option("hidden_size")
             )
-        tiles = Footprint.found(self._census, workload, 0).tile_bytes
+        tiles = tile_bytes_of(workload)
         layers = _COPIES_OF_LARGEST * max(largest, 0 if scores else self._situation.requested)
         return Footprint(workload.tokens, cache + max(layers, _COPIES_OF_LOGITS * scores), tile_bytes=tiles)
 

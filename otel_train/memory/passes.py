@@ -3,9 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from otel_train.counting.layers import all_weights
+from otel_train.counting.layers import all_weights, weights_of
 from otel_train.memory import storages
-from otel_train.memory.census import Census, weights_of
+from otel_train.memory.census import Census
 from otel_train.memory.footprint import Footprint, of_the_batch
 from otel_train.memory.kept import Baseline
 from otel_train.memory.trail import Trail

@@ -358,6 +358,11 @@ class RecordedRun:
         view.job = self.job
         return view
 
+    @property
+    def is_pipelined(self) -> bool:
+        """Return whether each rank holds only a part of the model."""
+        return len({process.stage for view in self.views for process in view.processes}) > 1
+
     @cached_property
     def step_seconds(self) -> float:
         return fmean(step.seconds for step in self.steady) if self.steady else 0.0

@@ -9,7 +9,6 @@ from weakref import ref
 
 from otel_train.integrations.torch.inputs import tensors_in
 from otel_train.memory.storages import is_dense
-from otel_train.signal_safe import WeakMap
 
 _MOST_UPDATES = 4  # Between two stretches of such calls. An evaluation is rarer than that.
 _FEWEST_UNUSED, _MOST_FOLLOWED = 4, 64
@@ -23,7 +22,7 @@ class LoneCalls:
         self.acts_with_gradients = False
         self.last_batch: ref[Any] | None = None
         self.learns_from_new_batches = False  # A loop that fits one stored batch collects no data.
-        self._inputs: WeakMap[None] = WeakMap()
+        self._last_input: ref[Any] | None = None
         self._latest_at: int | None = None  # The number of updates before the latest call.
         self._graphs: list[ref[Any]] = []  # Each lives as long as the graph of one call with gradients.
 
@@ -60,10 +59,10 @@ class LoneCalls:
         return before is not None and 0 < updates - before <= _MOST_UPDATES
 
     def _is_new(self, observation: Any) -> bool:
-        """Return whether it is neither a row of stored data nor a tensor that the model has been given before."""
+        """Return whether it is neither a row of stored data nor the tensor that the last such call was given."""
         if observation is None or not is_dense(observation):
             return False
         is_row = observation.untyped_storage().nbytes() > observation.nbytes
-        was_given, self._inputs = observation in self._inputs, WeakMap()
-        self._inputs[observation] = None
+        was_given = self._last_input is not None and self._last_input() is observation
+        self._last_input = ref(observation)
         return not (is_row or was_given)

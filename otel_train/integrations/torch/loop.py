@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from otel_train import names
-from otel_train.counting.layers import plain
+from otel_train.counting.layers import plain, weights_of
 from otel_train.devices import backends
 from otel_train.integrations import patching
 from otel_train.integrations.hooks import Around, Call, Shortcut, detail, once, phase
@@ -236,8 +236,7 @@ def optimizer_created(recorder: Recorder, call: Call) -> Around:
 def _adopt(recorder: Recorder, optimizer: Any) -> None:
     patching.patch(type(optimizer), "step", optimizer_step)
     recorder.detector.created(optimizer)
-    groups = contents(fields(optimizer).get("param_groups"))
-    weights = [weight for group in groups for weight in contents(entries(group).get("params"))]
+    weights = weights_of(optimizer)
     training.current.learner.optimized = frozenset(map(id, weights))
     if weights and weights[0].device.type != "meta":
         recorder.use_device(weights[0].device, if_unknown=True)

@@ -14,9 +14,9 @@ def samples_in(batches: Sequence[MicroBatch], fetches: int) -> int | None:
     Gradient accumulation runs the same models on each micro-batch. One that runs others, as when a GAN's critic is
     given fakes, has no new data.
     """
-    passes = [batch for batch in batches if any(call.rows != 0 for call in batch.calls)]
     if any(call.measured is not None and call.learns for batch in batches for call in batch.calls):
         return None
+    passes = [batch for batch in batches if any(call.rows != 0 for call in batch.calls)]
     alike = [batch for batch in passes if _models_in(batch) == _models_in(passes[0])]
     sizes = list(map(_rows_in, alike))
     if None in sizes or 0 < fetches < len(alike):  # It has split its batch, or has run it twice.
