@@ -109,7 +109,8 @@ class Cuda:
 
 def results(folder, device, cases, python=sys.executable, **variables):
     """Run these cases of `tests/jobs/on_capped.py` on the library's device or on `cuda`, and return their results."""
-    run([python, "-m", "tests.jobs.on_capped", device, *cases], folder, **variables)
+    # They run on the real clock, so under a budget a slow machine would give fewer steps their detail.
+    run([python, "-m", "tests.jobs.on_capped", device, *cases], folder, OTEL_TRAIN_BUDGET="off", **variables)
     return {name: Result(**json.loads((folder / name / "result.json").read_text())) for name in cases}
 
 
