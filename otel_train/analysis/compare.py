@@ -8,16 +8,27 @@ import numpy as np
 from otel_train import names
 from otel_train.analysis.diagnosis.checks import stops
 from otel_train.analysis.model.cycles import alike
-from otel_train.analysis.model.run import JobStep, RecordedRun
+from otel_train.analysis.model.run import RecordedRun
 from otel_train.analysis.reading.parse import RecordError
-from otel_train.analysis.reasons import Difference, Growth, differences, functions_grown
+from otel_train.analysis.reasons import TOKENS, Difference, Growth, differences, functions_grown, tokens_a_step
 from otel_train.analysis.report import step_order
+from otel_train.analysis.side_by_side import (
+    LedgerPair,
+    MemoryPair,
+    ModulePair,
+    ledger_pairs,
+    memory_pairs,
+    module_pairs,
+)
+from otel_train.phases import phase_named
 from otel_train.record.breakdown import Part
 
 MIN_STEPS = 3
 # Two runs of one program differ by more than their steps' scatter shows, so smaller changes are noise too.
 _FLOOR = 0.02
 _TRIMMED = 0.1
+_WITNESS = 0.005  # The share of a step from which a phase is asked whether it moved with the rest.
+_LEAST_WITNESSES = 3
 
 
 @dataclass
@@ -53,6 +64,10 @@ class Comparison:
     after_stops: list[str]
     functions: list[Growth]
     differences: list[Difference]
+    moved_alike: bool  # Whether every phase changed by about the same factor, on the same work.
+    ledger: list[LedgerPair]
+    modules: list[ModulePair]
+    memory: list[MemoryPair]
 
     @property
     def verdict(self) -> Change:
@@ -73,21 +88,51 @@ def compare(before: RecordedRun, after: RecordedRun) -> Comparison:
             )
     parts = {part for run in (before, after) for step in run.steady for part in step.parts}
     rows = {part: _row(before, after, part) for part in sorted(parts, key=step_order)}
+    step, found = _row(before, after, None), differences(before, after)
+    is_same_work = all(difference.name != TOKENS for difference in found)
+    moved_alike = is_same_work and _moved_alike(step.per_step, rows)
     functions = [
         growth
         for part, row in rows.items()
-        if row.per_step.significant and (excess := row.per_step.after - row.per_step.before) > 0
+        if not moved_alike and row.per_step.significant and (excess := row.per_step.after - row.per_step.before) > 0
         for growth in functions_grown(before, after, part, excess)
     ]
     return Comparison(
         before.id,
         after.id,
-        _row(before, after, None),
+        step,
         list(rows.values()),
         stops_of(before),
         stops_of(after),
         sorted(functions, key=lambda growth: -growth.seconds),
-        differences(before, after),
+        found,
+        moved_alike,
+        ledger_pairs(before, after),
+        module_pairs(before, after),
+        memory_pairs(before, after),
+    )
+
+
+def _moved_alike(step: Change, rows: dict[Part, Row]) -> bool:
+    """Return whether each phase moved the same way as the step, by between half and twice as much.
+
+    A setting of the model's moves its passes together too, so some phase that is not the model's work must agree.
+    """
+    if not step.significant or not step.before or not step.after:
+        return False
+    witnesses = {
+        part: row.per_step
+        for part, row in rows.items()
+        if max(row.per_step.before / step.before, row.per_step.after / step.after) >= _WITNESS
+        and part.phase != names.WAIT
+        and not phase_named(part.phase).is_ours
+    }
+    if len(witnesses) < _LEAST_WITNESSES or all(phase_named(part.phase).runs_model for part in witnesses):
+        return False
+    whole = math.log(step.after / step.before)
+    return all(
+        one.before > 0 and one.after > 0 and 0.5 <= math.log(one.after / one.before) / whole <= 2
+        for one in witnesses.values()
     )
 
 
@@ -95,16 +140,12 @@ def _row(before: RecordedRun, after: RecordedRun, part: Part | None) -> Row:
     runs = before, after
     times = [_estimate(run, part) for run in runs]
     per_step = _change(times, [run.step_seconds for run in runs])
-    tokens = [float(np.mean([_tokens(step) for step in run.steady])) for run in runs]
+    tokens = [tokens_a_step(run) for run in runs]
     per_token = None
     if all(tokens):
         scaled = [(mean / n, error / n) for (mean, error), n in zip(times, tokens, strict=True)]
         per_token = _change(scaled, [run.step_seconds / n for run, n in zip(runs, tokens, strict=True)])
     return Row(part.name if part else names.ROOT, per_step, per_token)
-
-
-def _tokens(step: JobStep) -> float:
-    return sum(rank.total.tokens for rank in step.ranks.values())
 
 
 def _estimate(run: RecordedRun, part: Part | None) -> tuple[float, float]:

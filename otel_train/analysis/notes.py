@@ -60,6 +60,11 @@ def _missing_ranks(run: RecordedRun) -> Iterator[str]:
 def _coverage(run: RecordedRun) -> Iterator[str]:
     if why := run.launch.stacks_off:
         yield f"No stacks were sampled, so no function is named: {why}."
+    if silent := [state for state in run.states if state.path and state.alive is None]:
+        yield (
+            f"It is not known what became of {ranks_in_words({state.rank for state in silent})}. This is a copy or "
+            "another node's record, which shows no end and no recent heartbeat."
+        )
     if not run.steps:
         yield "No step has ended in this run."
     elif run.steady and all(step.warm_up for step in run.steady):
@@ -175,6 +180,8 @@ def _losses(run: RecordedRun) -> Iterator[str]:
         yield f"{count(run.dropped, 'span')} went over the limit for one step. Their time is their parents'."
     if lost := sum(losses.unrecorded for losses in run.losses):
         yield f"{count(lost, 'span')} could not be written to this record."
+    if unwritten := sum(state.unwritten for state in run.states):
+        yield f"The last steps were lost with the process, which ended with {count(unwritten, 'span')} still to write."
     if unsent := sum(losses.unsent for losses in run.losses):
         yield f"{count(unsent, 'span')} did not reach the OTLP endpoint. `otel-train push` delivers them."
     if points := sum(losses.unsent_points for losses in run.losses):

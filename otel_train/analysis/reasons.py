@@ -1,7 +1,9 @@
 """Says why two runs differ in speed: the functions that grew, and what was set up differently."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
+from statistics import fmean
 
 from otel_train import names
 from otel_train.analysis.model.causes import Seconds, leading_cause
@@ -13,6 +15,8 @@ from otel_train.record.stacks import Code, Stack
 
 _LEAST_EVIDENCE = 0.1  # Sampled seconds.
 _MOST = 3  # In a part.
+TOKENS = "tokens a step"
+_OTHER_WORK = 0.1  # By this share, the tokens of a step differ for more than the draw of the data.
 
 
 @dataclass
@@ -72,17 +76,34 @@ def _by_name(seconds: Seconds) -> defaultdict[tuple[str, str], float]:
 def differences(before: RecordedRun, after: RecordedRun) -> list[Difference]:
     """Return the settings, versions and sizes that both runs have recorded, and that differ."""
     old, new = _set_up(before), _set_up(after)
-    return [Difference(name, old[name], new[name]) for name in old if name in new and old[name] != new[name]]
+    found = [Difference(name, old[name], new[name]) for name in old if name in new and old[name] != new[name]]
+    tokens = tokens_a_step(before), tokens_a_step(after)
+    if all(tokens) and not math.isclose(*tokens, rel_tol=_OTHER_WORK):
+        found.append(Difference(TOKENS, *map(round, tokens)))
+    return found
+
+
+def tokens_a_step(run: RecordedRun) -> float:
+    return fmean(sum(rank.total.tokens for rank in step.ranks.values()) for step in run.steady)
 
 
 def _set_up(run: RecordedRun) -> dict[str, object]:
     launch, facts = run.launch, run.measured.facts
+    about = facts.about
+    settings = {key: value for key, value in about.items() if key.startswith(names.CONFIG_PREFIX)}
+    settings.pop(names.UNSET, None)
+    unset = facts.listed(names.UNSET) + ["lora_rank"] * (names.ATTENTION in about)  # That was looked for, then.
+    hosts = sorted({process.host for process in run.processes if process.host})
     found = {
+        "host": ", ".join(hosts[:2]) + (f" and {len(hosts) - 2} more" if len(hosts) > 2 else "") or None,
         "device": launch.device_name or launch.device_type,
         "ranks": launch.world_size,
         "dtype": ", ".join(sorted(facts.dtypes)) or None,
-        "parameters": facts.about.get(names.PARAMETERS),
+        "model": about.get(names.MODEL_NAME),
+        "parameters": about.get(names.PARAMETERS),
+        "trained parameters": about.get(names.TRAINED_PARAMETERS),
         **launch.libraries,
-        **{k.removeprefix(names.CONFIG_PREFIX): v for k, v in facts.about.items() if k.startswith(names.CONFIG_PREFIX)},
+        **dict.fromkeys(unset, "none"),
+        **{key.removeprefix(names.CONFIG_PREFIX): value for key, value in settings.items()},
     }
     return {name: value for name, value in found.items() if value is not None}

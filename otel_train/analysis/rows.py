@@ -21,12 +21,14 @@ _OF_HISTORY = {
 }
 
 
-def rows(run: RecordedRun) -> list[Row]:
-    """Return a row for each step, in order and all with the same keys.
+def rows(*runs: RecordedRun) -> list[Row]:
+    """Return a row for each step of these runs, in order and all with the same keys.
 
     A phase that a step lacks took 0 s, unless the step has no detail.
     """
-    trainings = [(n, training) for n, training in enumerate(run.trainings, 1) if run.chosen in (None, training)]
+    trainings = [
+        (n, training) for run in runs for n, training in enumerate(run.trainings, 1) if run.chosen in (None, training)
+    ]
     parts = {part for _, training in trainings for step in training.steps for part in step.parts}
     parts.update(part for _, training in trainings for attempt in training.attempts for part in attempt.parts)
     phases = [column_of(part) for part in sorted(parts, key=step_order)]
@@ -47,8 +49,11 @@ def rows(run: RecordedRun) -> list[Row]:
 
 
 def _without_spans(attempt: StepHistory, steps: list[JobStep]) -> Iterator[Row]:
-    """Yield rows for the steps that only the step history knows. They have the lead rank's figures."""
-    kept = attempt.where(known_only_from(attempt, steps))
+    """Yield rows for the steps that only the step history knows. They have the lead rank's figures.
+
+    Steps of which it has only a total get none.
+    """
+    kept = attempt.where(known_only_from(attempt, steps) & (attempt.counts == 1))
     columns = {key: kept[source] for key, source in _OF_HISTORY.items()}
     columns |= {column_of(part): np.where(kept.lacks_detail, np.nan, seconds) for part, seconds in kept.parts.items()}
     for number, *values in zip(kept[history.STEP].tolist(), *(c.tolist() for c in columns.values()), strict=True):

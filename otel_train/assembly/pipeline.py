@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from itertools import groupby
+from statistics import median
 
 from otel_train import names, threads
 from otel_train.assembly import without_detail
@@ -12,6 +13,7 @@ from otel_train.export.destinations import Destinations
 from otel_train.export.finished import Finished
 from otel_train.faults import contained
 from otel_train.monitor.thread import Monitor
+from otel_train.record.history import STEP
 from otel_train.record.spans import Batch
 from otel_train.record.state import WRITTEN
 from otel_train.record.summary import RankStep
@@ -44,7 +46,7 @@ class Pipeline:
         self._periodic_tasks: list[Callable[[], object]] = [destinations.tend, origin.pauses.gather]
         self._waiting: deque[tuple[_Pending, float]] = deque()  # For the device.
         self._saved: list[_Pending] = []
-        self._written = 0
+        self._written = self._steps = 0
         self._lost_before = 0  # When a flush last gave its answer.
         self._charged = 0.0
         self._recent: deque[RankStep] = deque(maxlen=_BATCH // 4)
@@ -140,6 +142,8 @@ class Pipeline:
             with contained("Finishing a trace"):
                 finished.append(pending.finish())
         self._recent.extend(item.step.summary for item in finished if item.step and item.step.has_detail)
+        if finished:
+            self._label(finished)
         self._charge(finished)
         for _, group in groupby(finished, lambda item: id(item.resource)):
             self.destinations.deliver(list(group))
@@ -148,6 +152,21 @@ class Pipeline:
             self._written = self._tape.taken
             self.destinations.state_file.update({WRITTEN: self._written})
         return bool(finished)
+
+    def _label(self, finished: list[Finished]) -> None:
+        """Bring the model, the count of steps and their pace up to date in the state file."""
+        steps = [item.step for item in finished if item.step]
+        self._steps += sum(step.is_whole and not step.summary.crash for step in steps)
+        self._steps += sum(len(item.steps_without_detail[STEP]) for item in finished if item.steps_without_detail)
+        facts: dict[str, object] = {"steps": self._steps}
+        for step in (step for step in steps if names.MODEL_NAME in step.rank.attributes):
+            facts["model"] = str(step.rank.attributes[names.MODEL_NAME])
+        latest = [
+            step.seconds for step in self._recent if step.training == self._recent[-1].training and not step.crash
+        ]
+        if latest:
+            facts["step_seconds"] = median(latest[1:] or latest)  # The first is a warm-up.
+        self.destinations.state_file.note_label(**facts)
 
     def _save_drafts(self, now: float) -> None:
         """Write the traces that still wait for the device with their host times, in case the process dies first."""

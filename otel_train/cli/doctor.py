@@ -116,7 +116,7 @@ def _settings() -> Iterator[Check]:
     folder = chosen.dir.absolute()
     nearest = next(path for path in (folder, *folder.parents) if path.exists())
     if nearest.is_dir() and os.access(nearest, os.W_OK):
-        yield OK, f"Runs are recorded in {folder}, with {chosen.timing} timing."
+        yield OK, f"Runs are recorded in {folder}."
     else:
         yield (PROBLEM, f"Runs cannot be recorded in {folder}: {nearest} is no writable folder. Set OTEL_TRAIN_DIR.")
 

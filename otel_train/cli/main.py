@@ -11,20 +11,22 @@ from typing import Any
 import click
 import msgspec
 
+from otel_train import settings
 from otel_train.analysis import compare as comparing
 from otel_train.analysis import profile as profiling
 from otel_train.analysis import report as reporting
 from otel_train.analysis.reading.files import latest
-from otel_train.analysis.reading.opening import Choice, files_of
+from otel_train.analysis.reading.opening import Choice, files_of, named_by
 from otel_train.analysis.reading.parse import RecordError
 from otel_train.analysis.reading.profiles import is_profile
 from otel_train.cli import runs
 from otel_train.text import printable
 from otel_train.version import __version__
 from otel_train.views import text
+from otel_train.views.comparison import print_comparison
 
 _PATH = click.Path(path_type=Path)
-_RUN_ID = click.option("--run", "run_id", metavar="ID", help="Which run, where there are several.")
+_RUN_ID = click.option("--run", "run_id", metavar="RUN", help="Which run, where the paths hold several.")
 _TRAINING = click.option(
     "--training", type=int, metavar="N", help="Which training, where there are several.  [default: the last]"
 )
@@ -84,16 +86,19 @@ def _as_json(character: str) -> str:
 def report(paths: tuple[Path, ...], as_json: bool, html: Path | None, steps: tuple[int, ...], **chosen: Any) -> None:
     """Say where the time goes, and who is slow, stuck or dead.
 
-    PATHS are run folders, live or finished, a Collector's files, or one Chrome trace from torch.profiler. The default
-    is the newest run.
+    A path is a run's name, the start of its id, its folder, or a .tar.gz or .zip of that. It may also be a Collector's
+    file, or a Chrome trace from torch.profiler. The default is the newest run, live or finished.
     """
-    if html is not None and html.exists() and (html.is_dir() or html.suffix not in (".html", ".htm")):
-        raise click.UsageError(f"--html would overwrite {html}. To report on it, put it before --html.")
+    if html is not None and (html.is_dir() or html.suffix not in (".html", ".htm")):
+        if html.exists():
+            raise click.UsageError(f"--html would overwrite {html}. To report on it, put it before --html.")
+        if named_by(html):
+            raise click.UsageError(f"{html} is a run, and --html takes a file. Try `otel-train report {html} --html`.")
     if any(map(is_profile, paths)):
         _report_on_profile(paths, as_json, html, has_choices=bool(steps) or any(v is not None for v in chosen.values()))
         return
+    files = files_of(paths, chosen.pop("run_id"))
     choice = Choice(**chosen, every_step=False)
-    files = files_of(paths, choice.run_id)
     files = files if steps else choice.needs(files)
     run = runs.read(files, choice)
     result = reporting.build(run)
@@ -126,11 +131,57 @@ def _report_on_profile(paths: tuple[Path, ...], as_json: bool, html: Path | None
         text.print_profile(result, text.console(), f"Profile {paths[0].name}")
 
 
+@main.command("list")
+@click.argument("paths", nargs=-1, type=_PATH)
+@click.option("--read", "reads_all", is_flag=True, help="Read the findings of every run, however long that takes.")
+@_JSON
+def list_(paths: tuple[Path, ...], reads_all: bool, as_json: bool) -> None:
+    """List the runs, with how each ended and its first finding.
+
+    A path is a folder of runs, a name, or the start of an id. The default is OTEL_TRAIN_DIR.
+    """
+    from otel_train.cli.list import entries_of, print_entries
+
+    entries = entries_of(paths, reads_all=reads_all)
+    if as_json:
+        _print_json(entries)
+    elif entries:
+        print_entries(entries)
+    else:
+        click.echo(printable(f"No run is recorded in {', '.join(map(str, paths)) or settings.load().dir}."))
+
+
+def _age(context: click.Context, option: click.Parameter, value: str | None) -> float | None:
+    if value is None:
+        return None
+    if found := re.fullmatch(r"(\d+(?:\.\d+)?) ?(h|hours?|d|days?|w|weeks?)", value.strip().lower()):
+        return float(found[1]) * 3600 * {"h": 1, "d": 24, "w": 7 * 24}[found[2][0]]
+    raise click.BadParameter(f"{value!r} is no age in hours, days or weeks, such as 12h, 30d or 2w.")
+
+
+@main.command()
+@click.argument("paths", nargs=-1, type=_PATH)
+@click.option("--keep", type=click.IntRange(0), default=0, metavar="N", help="Keep the newest N runs.")
+@click.option("--older-than", metavar="30d", callback=_age, help="Keep the runs that ended more recently than this.")
+@click.option("--yes", is_flag=True, help="Delete them. Without it, they are only listed.")
+def clean(paths: tuple[Path, ...], keep: int, older_than: float | None, yes: bool) -> None:
+    """Delete runs that are over, to free the disk.
+
+    A path is a run or a folder of runs. The default is OTEL_TRAIN_DIR. A file that otel-train did not write stays.
+    """
+    from otel_train.cli.clean import clean_runs
+
+    clean_runs(paths, keep=keep, older_than=older_than, is_confirmed=yes)
+
+
 @main.command()
 @click.argument("path", required=False, type=_PATH)
 @_RUN_ID
 def watch(path: Path | None, run_id: str | None) -> None:
-    """Follow a job as it runs, and end with the report. It waits for one that has not begun."""
+    """Follow a job as it runs, and end with the report.
+
+    With no job running, it waits for the next. PATH may be a run's name, the start of its id, or a folder.
+    """
     from otel_train.cli.watch import watch_run
 
     watch_run(path, run_id)
@@ -148,7 +199,7 @@ def export(file: Path, paths: tuple[Path, ...], **chosen: Any) -> None:
     from otel_train.cli.export import check_target, export_run
 
     check_target(file)
-    export_run(file, files_of(paths, chosen["run_id"]), Choice(**chosen))
+    export_run(file, files_of(paths, chosen.pop("run_id")), Choice(**chosen))
 
 
 def _percentage(context: click.Context, option: click.Parameter, value: str | None) -> float | None:
@@ -168,7 +219,7 @@ def _percentage(context: click.Context, option: click.Parameter, value: str | No
 )
 @_JSON
 def compare(a: Path, b: Path, fail_above: float | None, as_json: bool) -> None:
-    """Compare run B with run A, phase by phase."""
+    """Compare run B with run A: phases, ledgers, modules, memory and settings."""
     before, after = (runs.read(latest(files_of([path]))) for path in (a, b))
     stops = comparing.stops_of(after) if fail_above is not None else []
     if not stops or min(len(before.steady), len(after.steady)) >= comparing.MIN_STEPS:
@@ -176,7 +227,7 @@ def compare(a: Path, b: Path, fail_above: float | None, as_json: bool) -> None:
         if as_json:
             _print_json(result)
         else:
-            text.print_comparison(result, text.console())
+            print_comparison(result, text.console())
     if stops:
         raise click.ClickException(f"B crashed or hung: {stops[-1]}".replace("\n", " "))
     verdict = result.verdict
@@ -203,7 +254,7 @@ def push(paths: tuple[Path, ...], run_id: str | None) -> None:
     """Send a recorded run's spans to OTEL_EXPORTER_OTLP_ENDPOINT."""
     from otel_train.cli.push import push_run
 
-    push_run(files_of(paths, run_id), run_id)
+    push_run(files_of(paths, run_id))
 
 
 @main.command()

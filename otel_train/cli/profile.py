@@ -24,7 +24,7 @@ def request_profile(files: Files, ranks: Sequence[int], steps: int) -> None:
         draft = running[rank].with_suffix(".request-draft")
         draft.write_text(str(steps))
         draft.replace(running[rank].with_suffix(layout.PROFILE_REQUEST))
-    folder = running[ranks[0]].parent / "profiles"
+    folder = running[ranks[0]].parent / layout.PROFILES
     click.echo(
         f"Asked {ranks_in_words(set(ranks))} to profile {steps} step(s), after warming the profiler up.\n"
         f"They will appear in {printable(str(folder))}, and `otel-train report` will list them."

@@ -30,9 +30,11 @@ _MOST_REFUSALS = 3  # In a row. One may be for what that request held.
 class Bookmark:
     """The spans that one endpoint has answered for, kept beside the record until a push has got to the end."""
 
-    def __init__(self, files: Files, run_id: str | None, address: str) -> None:
+    def __init__(self, files: Files, address: str) -> None:
         source = files.folders[0] / "run" if files.folders else files.spans[0]
-        digest = hashlib.blake2b(os.fsencode(f"{source.name} {run_id} {address}"), digest_size=6).hexdigest()
+        source = files.unpacked[0].archive if files.unpacked else source
+        run = files.run_id or (files.folders[0].name if files.unpacked and files.folders else None)
+        digest = hashlib.blake2b(os.fsencode(f"{source.name} {run} {address}"), digest_size=6).hexdigest()
         self.path: Path = source.with_name(f".pushed-{digest}")
         self.done: set[int] = set()
         self.rejected = 0
@@ -59,17 +61,17 @@ class Bookmark:
             self.path.unlink()
 
 
-def push_run(files: Files, run_id: str | None) -> None:
+def push_run(files: Files) -> None:
     if variables.endpoint() is None:
         raise RecordError("Set OTEL_EXPORTER_OTLP_ENDPOINT to where the run should go, such as http://localhost:4318.")
     channel = Channel(variables.TRACES)
     if channel.mistake is not None:
         raise click.ClickException(f"Nothing was sent: {channel.mistake}.")
-    bookmark = Bookmark(files, run_id, str(channel.address))
+    bookmark = Bookmark(files, str(channel.address))
     if earlier := len(bookmark.done):
         click.echo(f"Going on from an earlier push, which got through {earlier:,} spans.", err=True)
 
-    refusal, rejection = _send_all(_requests(files, run_id, bookmark), channel, bookmark)
+    refusal, rejection = _send_all(_requests(files, bookmark), channel, bookmark)
     for note in files.notes:
         click.echo(printable(note), err=True)
     taken = len(bookmark.done) - bookmark.rejected
@@ -86,12 +88,12 @@ def push_run(files: Files, run_id: str | None) -> None:
             f"{channel.address} took {taken:,} spans, and rejected {bookmark.rejected:,}{reason}."
         )
     if not taken:
-        raise RecordError(f"There is no span of {f'run {run_id}' if run_id else 'ours'} to send.")
+        raise RecordError(f"There is no span of {f'run {files.run_id}' if files.run_id else 'ours'} to send.")
     click.echo(f"Sent {taken - earlier:,} spans to {channel.address}.")
 
 
-def _requests(files: Files, run_id: str | None, bookmark: Bookmark) -> Iterator[Request]:
-    processes = Processes([])
+def _requests(files: Files, bookmark: Bookmark) -> Iterator[Request]:
+    processes, run_id = Processes([]), files.run_id
     with progress_bar("Sending", files) as advance:
         for resource, spans in files.batches(advance):
             made_by = zip(processes.of_spans(resource, spans), spans, strict=True)

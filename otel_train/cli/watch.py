@@ -7,7 +7,6 @@ from pathlib import Path
 from rich.console import Console
 from rich.live import Live
 
-from otel_train import settings
 from otel_train.analysis import report
 from otel_train.analysis.reading.files import latest
 from otel_train.analysis.reading.load import load
@@ -16,9 +15,9 @@ from otel_train.analysis.reading.parse import RecordError
 from otel_train.analysis.reading.processes import read_states
 from otel_train.analysis.reading.tail import Tail
 from otel_train.cli import runs
+from otel_train.cli.launched import START_PATIENCE, Candidates, wait_for_run
 from otel_train.clock import clock
-from otel_train.record import layout
-from otel_train.record.state import FINISHED, RUNNING, RankState
+from otel_train.record.state import FINISHED, RankState
 from otel_train.views import live, text
 
 _TICK = 1.0
@@ -27,58 +26,49 @@ _LINE_EVERY = 30.0  # Seconds, with no terminal. The first few lines come sooner
 _RESTART_PATIENCE = 5.0  # Seconds, for a launcher to start a failed job again.
 
 
-def watch_run(path: Path | None, run_id: str | None) -> None:
+def watch_run(path: Path | None, wanted: str | None) -> None:
     out = text.console(width=live.WIDTH)
-    folder = _wait_for_run(path, run_id, out)
+    candidates = Candidates(path, wanted)
+    folder = wait_for_run(candidates, out)
     with contextlib.suppress(KeyboardInterrupt):
-        (follow := _draw if out.is_terminal else _log)(folder, out)
-        while not folder.exists() and folder != path:  # The ranks have met, and their run now has its final id.
-            follow(folder := _wait_for_run(path, run_id, out), out)
+        while True:
+            (_draw if out.is_terminal else _log)(_updates(folder, candidates), out)
+            if (newer := candidates.newer_than(folder)) is not None:
+                folder = newer
+            elif folder.exists() or folder == path:
+                break
+            else:  # The ranks have met, and their run now has its final id.
+                folder = wait_for_run(candidates, out)
         text.print_report(report.build(runs.read(latest(files_of([folder])))), out)
 
 
-def _wait_for_run(path: Path | None, run_id: str | None, out: Console) -> Path:
-    root = settings.load().dir
-    if path is None and root is None:
-        raise RecordError("OTEL_TRAIN_DIR is off, so name the folder in which the job records.")
-    if path is not None and path.is_file():
-        raise RecordError(f"{path} is a file, and watching needs a run's folder. `otel-train report` reads files.")
-    is_first = True
-    while True:
-        with contextlib.suppress(RecordError):
-            (folder,) = files_of([path] if path else [], run_id).folders
-            if (folder / layout.MANIFEST).exists():
-                return folder
-        if is_first:
-            which = f"run {run_id}" if run_id else "a run"
-            out.print(text.plain(f"Waiting for {which} in {path or root}. Start one with OTEL_TRAIN=1."))
-        is_first = False
-        clock.sleep(_TICK / 2)
-
-
-def _updates(folder: Path) -> Iterator[tuple[list[RankState], live.Recent]]:
-    """Yield the ranks' states and the recent figures at intervals, until the job is over.
+def _updates(folder: Path, candidates: Candidates) -> Iterator[live.Moment]:
+    """Yield the ranks' states and the recent figures at intervals, until the job is over or a newer one is to follow.
 
     The pause grows with the CPU time that a turn took, the caller's included.
     """
     tail, recent, analysis_due, last_seen = Tail(folder), live.Recent(), 0.0, clock.seconds()
-    while True:
+    while candidates.newer_than(folder) is None:
         began, analysing = clock.process_cpu_seconds(), 0.0
         states = read_states(tail).states if folder.is_dir() else []
-        running = {s.process.attempt for s in states if s.alive or (s.alive is None and s.exit == RUNNING)}
+        running = {s.process.attempt for s in states if s.alive}
         if running:
             last_seen = clock.seconds()
             if last_seen >= analysis_due:
                 recent, analysing = _analyse(tail, recent)
                 analysis_due = clock.seconds() + _REST * analysing
-            yield [state for state in states if state.process.attempt in running], recent
+            yield live.Moment(folder.name, [s for s in states if s.process.attempt in running], recent)
         elif _has_finished(states) or clock.seconds() - last_seen > _RESTART_PATIENCE:
             return
         clock.sleep(max(_TICK, _REST * (clock.process_cpu_seconds() - began - analysing)))
 
 
 def _has_finished(states: list[RankState]) -> bool:
-    return bool(states) and max(states, key=lambda state: state.seen_time).exit == FINISHED
+    """Return whether the job has finished, or else ended too long ago for a launcher to start it again."""
+    last = max(states, key=lambda state: state.seen_time, default=None)
+    return last is not None and (
+        last.exit == FINISHED or (clock.wall_nanoseconds() - last.seen_time) / 1e9 > START_PATIENCE
+    )
 
 
 def _analyse(tail: Tail, before: live.Recent) -> tuple[live.Recent, float]:
@@ -90,21 +80,22 @@ def _analyse(tail: Tail, before: live.Recent) -> tuple[live.Recent, float]:
     return recent, clock.process_cpu_seconds() - began
 
 
-def _draw(folder: Path, out: Console) -> None:
+def _draw(moments: Iterator[live.Moment], out: Console) -> None:
     with Live(console=out, auto_refresh=False, transient=True) as display:
-        for states, recent in _updates(folder):
-            screen = live.screen(folder.name, states, recent, is_unicode=out.encoding.startswith("utf"))
-            display.update(screen, refresh=True)
+        for moment in moments:
+            display.update(live.screen(moment, is_unicode=out.encoding.startswith("utf")), refresh=True)
 
 
-def _log(folder: Path, out: Console) -> None:
+def _log(moments: Iterator[live.Moment], out: Console) -> None:
     said, due, pause = set(), 0.0, _TICK
-    for states, recent in _updates(folder):
+    for moment in moments:
+        if not due:
+            out.print(text.plain(f"Following run {moment.run_id}."))
         if clock.seconds() >= due:
             pause = min(2 * pause, _LINE_EVERY)
             due = clock.seconds() + pause
-            out.print(text.plain(live.line(states, recent)))
-        for finding in recent.findings:
+            out.print(text.plain(live.line(moment)))
+        for finding in moment.recent.findings:
             if (key := (finding.kind, finding.role, finding.rank, finding.phase, finding.target)) not in said:
                 said.add(key)
                 out.print(text.plain(f"{finding.kind}: {' '.join(text.summary_lines(finding))}"))

@@ -25,6 +25,7 @@ from otel_train.counting.layers import (
     shape_of,
     size_of,
 )
+from otel_train.counting.settings import settings_of
 from otel_train.counting.stock import is_stock
 from otel_train.counting.structure import UncountableError, cost_of, head_of, option_of
 from otel_train.devices import backends
@@ -84,6 +85,7 @@ class Model:
         config = stored(whole, "config")
         self.trained_sizes: dict[bytes, int] = {}  # By which of the weights take gradients.
         self._source = fields(config).get("_name_or_path")
+        self.settings = settings_of(config, layers)
         self._class_name = privacy.public_class_name(type(whole)) or "a model"
         self.pad = option_of(config, "pad_token_id")
         self.has_source = option_of(config, "is_encoder_decoder") is True

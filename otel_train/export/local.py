@@ -14,7 +14,7 @@ import msgspec
 from otel_train.export.chunks import Chunk
 from otel_train.export.finished import Finished
 from otel_train.faults import warn_once
-from otel_train.record import history, layout
+from otel_train.record import history, layout, thinning
 from otel_train.record.process import Process
 from otel_train.record.spans import Batch, encode
 from otel_train.record.state import Losses
@@ -22,6 +22,7 @@ from otel_train.record.state_file import StateFile
 
 _LARGEST_SEGMENT = 2 * 2**20  # A reader that wants only the latest steps reads up to two for each process.
 _MAX_ROWS = 50_000  # More than a segment has steps. Only a disk that takes nothing lets them pile up.
+_HISTORY_SHARE, _LEAST_HISTORY = 1 / 16, 8 * 2**20  # Of the cap, and in bytes.
 _SITE = "local record"
 
 
@@ -40,6 +41,7 @@ class LocalRecord:
         self._number = 0
         self._rows: list[history.Row] = []  # The steps that the history file does not have yet.
         self._without_detail: list[history.Columns] = []
+        self._history_cap = max(_HISTORY_SHARE * cap, _LEAST_HISTORY)
         self._has_rotated = False
         self._file: int | None = None
         self._lines: list[tuple[int, int]] = []  # For each line of the open segment: its end, and its number of spans.
@@ -154,9 +156,25 @@ class LocalRecord:
         if self._has_rotated and (self._rows or self._without_detail):
             blocks = [history.columns_of(self._rows)] * bool(self._rows) + self._without_detail
             self._rows, self._without_detail, self._has_rotated = [], [], False
-            with self._writing(), self.path(layout.HISTORY).open("ab") as file:
-                file.write(history.encode(Process.of(finished[0].resource), history.in_order(blocks)))
+            with self._writing():
+                with self.path(layout.HISTORY).open("ab") as file:
+                    file.write(history.encode(Process.of(finished[0].resource), history.in_order(blocks)))
+                self._keep_history_within_cap()
         del self._rows[:-_MAX_ROWS], self._without_detail[: -_MAX_ROWS // 10]
+
+    def _keep_history_within_cap(self) -> None:
+        """If the history is over its cap, thin its older half."""
+        path, draft = self.path(layout.HISTORY), self.path(f"{layout.HISTORY}.part")
+        if (size := path.stat().st_size) <= self._history_cap:
+            return
+        try:
+            with contextlib.suppress(ValueError), path.open("rb") as source:  # The report will say that it is damaged.
+                with draft.open("wb") as target:
+                    thinning.thin_file(source, target, size // 2)
+                size = draft.replace(path).stat().st_size
+        finally:
+            draft.unlink(missing_ok=True)
+            self._history_cap = max(self._history_cap, 1.25 * size)  # What did not help is not tried at every block.
 
     def _check_segment(self) -> None:
         """If the open segment is no longer what we wrote, count what it has lost and move on to the next."""

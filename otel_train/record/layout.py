@@ -8,6 +8,7 @@ from otel_train.record.process import Process
 
 FORMAT = 1
 MANIFEST = "run.json"
+PROFILES = "profiles"
 
 # Each process names its files "<stem><suffix>".
 PENDING = ".pending"
@@ -20,6 +21,21 @@ CLAIMS = ".stuck-*"  # The files that `claim` names for ranks that are alive.
 
 _SEGMENT = re.compile(r"(rank-\d+\..+)\.(\d+)\.jsonl(\.gz)?")
 _LOSSES = re.compile(r"rank-\d+\..+\.lost-(\d+)-(\d+)-(\d+)")
+_OURS = re.compile(
+    r"""run\.json
+    | rank-\d+\.\d+-[0-9a-f]{4}\.(
+        \d+\.jsonl(\.gz)? | pending | startup | state | stack | history | profile-request | lost-\d+-\d+-\d+
+        | draft | request-draft | ((json|pending|startup|stack|history)\.)?part
+    )
+    | \.(stuck|ended)-[\w.-]+-\d+-\w+-\d+ | \.pushed-[0-9a-f]{12}
+    | profiles/step--?\d+\.rank-\d+\.[0-9a-f]{8}\.json""",
+    re.VERBOSE,
+)
+
+
+def is_ours(name: str) -> bool:
+    """Return whether we write a file of this name, which is its path within a run's folder."""
+    return _OURS.fullmatch(name) is not None
 
 
 def stem(process: Process) -> str:

@@ -16,7 +16,9 @@ import msgspec
 from otel_train import names
 from otel_train.clock import clock
 from otel_train.phases import phase_named
-from otel_train.record import layout
+from otel_train.record import layout, liveness
+from otel_train.record.label import Label
+from otel_train.record.liveness import Access
 from otel_train.record.process import Process
 from otel_train.record.stacks import Code
 
@@ -24,8 +26,8 @@ from otel_train.record.stacks import Code
 STEP, ORDINAL, COLLECTIVES, PROGRESS, THRESHOLD, EXIT, UNRECORDED, UNSENT = range(8)
 SUBMITTED, WRITTEN, QUEUED, UNSENT_POINTS, STATUS, RAN_OUT, OUTPUT, SEEN = range(8, 16)
 SLOTS = range(16, 256, 2)
-# In bytes: the process's description as JSON, the spans' names, the last sampled position, and the end.
-ABOUT, NAMES, POSITION, SIZE = 2048, 3072, 15360, 16384
+# In bytes: the process's description as JSON, the spans' names, the label, the last sampled position, and the end.
+ABOUT, NAMES, LABEL, POSITION, SIZE = 2048, 3072, 13824, 15360, 16384
 SAMPLED = POSITION // 8  # The position starts with this word, its time, and goes on as JSON.
 # Where the description says so, these words come before the names. time_of_death.py explains the sleep.
 SLEEP_LEFT, SLEEP_LEFT_NANOSECONDS, SLEEP_DEADLINE, HANG_LIMIT, DISARMED = range(NAMES // 8, NAMES // 8 + 5)
@@ -33,7 +35,8 @@ SLEEP_LEFT, SLEEP_LEFT_NANOSECONDS, SLEEP_DEADLINE, HANG_LIMIT, DISARMED = range
 COUNTS = range(DISARMED + 1, DISARMED + 7)
 EPOCHS, BATCHES, FORWARD_PASSES, BACKWARD_PASSES, OPTIMIZER_STEPS, TOTAL_COLLECTIVES = COUNTS
 WAITS_ON, WAIT_SEEN = COUNTS.stop, COUNTS.stop + 1
-FIRST_NAME = (WAIT_SEEN + 1) * 8
+IDENTITY = WAIT_SEEN + 1  # Of the file itself. A file that has this word has a label too.
+FIRST_NAME = (IDENTITY + 1) * 8
 _WAIT_HOLDS = 3e9  # Nanoseconds. An older reading of a wait is from before the watchdog itself was stopped.
 
 RUNNING, FINISHED, FAILED, INTERRUPTED = range(4)
@@ -108,7 +111,7 @@ class RankState:
     ordinal: int = 0  # Steps begun. Unlike `step`, it does not go back at a second train().
     collectives: int = 0  # Entered in this step.
     open: list[str] = field(default_factory=list)  # Span names, outermost first.
-    alive: bool | None = None
+    alive: bool | None = None  # It is None where neither its lock nor its heartbeat says.
     exit: int = RUNNING
     status: int = 0  # The exit status, where it is known.
     idle_seconds: float = 0.0
@@ -120,6 +123,8 @@ class RankState:
     threshold: float = 0.0  # 0 while no step is open.
     hang_limit: float = 0.0  # The threshold as it last was, or 0 where that is not known.
     losses: Losses = field(default_factory=Losses)
+    unwritten: int = 0  # The spans that it still had queued when it died.
+    label: Label = field(default_factory=Label)
     ran_out: bool = False  # Whether its last fetch of training data found none left.
     counts: Counts | None = None  # None if the record has none.
     waits_on: WaitsOn | None = None  # What its training thread waits on, where the system shows it.
@@ -201,21 +206,21 @@ def file_of(pid: int) -> Path | None:
 def read(path: Path) -> RankState:
     """Return the state in this file. Raise OSError if it cannot be read, and ValueError if it is damaged."""
     with path.open("rb") as file:
-        alive: bool | None = False
+        is_locked: bool | None = False
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
-            alive = True
+            is_locked = True
         except OSError:
-            alive = None
-        state = parse(file.read(SIZE + 1), alive)
+            is_locked = None
+        state = parse(file.read(SIZE + 1), Access(is_locked, os.fstat(file.fileno()).st_ino))
     state.path = path
     stack = path.with_suffix(layout.STACK)
     state.stack = stack.read_text(errors="replace") if stack.exists() else None
     return state
 
 
-def parse(content: bytes, alive: bool | None) -> RankState:
+def parse(content: bytes, access: Access) -> RankState:
     if len(content) != SIZE:
         raise ValueError(f"{len(content)} bytes, not {SIZE}")
     words = memoryview(content).cast("q")
@@ -240,11 +245,23 @@ def parse(content: bytes, alive: bool | None) -> RankState:
         born=about.born,
     )
     slots = sorted((words[slot + 1], words[slot]) for slot in SLOTS)
-    # Only on the writer's own host is its monotonic clock ours too.
-    is_local = process.host == socket.gethostname()
-    now = clock.nanoseconds() if is_local else clock.wall_nanoseconds() - about.epoch
-    has_ending, has_counts = about.first_name > DISARMED * 8, about.first_name > WAIT_SEEN * 8
+    has_ending, has_counts, has_label = (about.first_name > word * 8 for word in (DISARMED, WAIT_SEEN, IDENTITY))
     died = _time_of_death(words) if has_ending else 0
+    heartbeat = max(words[SEEN], words[PROGRESS], about.started)
+    is_local = process.host == socket.gethostname()
+    is_copy = words[IDENTITY] != liveness.identity_of(access.inode) if has_label else None
+    now = clock.wall_nanoseconds() - about.epoch
+    alive = liveness.is_alive(
+        access,
+        has_ended=words[EXIT] != RUNNING or died > heartbeat,  # A process that is only stopped gets that time too.
+        is_local=is_local,
+        is_copy=is_copy,
+        silent_seconds=(now - heartbeat) / 1e9,
+    )
+    if is_copy and not access.is_locked:
+        now = heartbeat  # Whatever has happened since is not in the copy.
+    elif is_local:
+        now = clock.nanoseconds()  # Only on the writer's own host is its monotonic clock ours too.
     opened = [content[at : content.index(0, at)].decode(errors="replace") for _, at in slots if at]
     # A process whose run is finished is still watched until it has gone.
     lingered = (now if alive else max(words[SEEN], died)) - words[PROGRESS]
@@ -255,15 +272,13 @@ def parse(content: bytes, alive: bool | None) -> RankState:
         opened.append(names.span_name(names.ENDING, names.EXIT))
     elif words[EXIT] == FINISHED and words[THRESHOLD]:
         died = 0
-    seen = max(words[SEEN], words[PROGRESS], about.started, died)
+    seen = max(heartbeat, died)
     watched = seen if words[THRESHOLD] else words[DISARMED] if has_ending else 0
     wait = WAITS_BY_NUMBER.get(words[WAITS_ON]) if has_counts else None
     is_wait_current = words[WAIT_SEEN] >= max(words[PROGRESS], (now if alive else seen) - _WAIT_HOLDS)
 
-    losses = Losses(words[UNRECORDED], words[UNSENT], words[UNSENT_POINTS])
-    if alive is False:  # What it had queued went with it.
-        losses.unrecorded += max(words[SUBMITTED] - words[WRITTEN], 0)
-        losses.unsent += words[QUEUED]
+    has_died = alive is False  # What it had queued went with it.
+    losses = Losses(words[UNRECORDED], words[UNSENT] + has_died * words[QUEUED], words[UNSENT_POINTS])
     status = content[STATUS * 8]
     # Ray ends an idle worker with SIGTERM, and its handler there exits with status 1.
     has_failed_at_exit = status and words[EXIT] == FINISHED and not process.group
@@ -276,7 +291,7 @@ def parse(content: bytes, alive: bool | None) -> RankState:
         alive=alive,
         exit=RUNNING if is_stuck_at_exit else FAILED if has_failed_at_exit else words[EXIT],
         status=status,
-        idle_seconds=(now - words[PROGRESS]) / 1e9,
+        idle_seconds=(now - (words[PROGRESS] or about.started)) / 1e9,
         progress_time=(words[PROGRESS] or about.started) + about.epoch,
         seen_time=seen + about.epoch,
         is_end_timed=alive is False and died > 0,
@@ -285,6 +300,8 @@ def parse(content: bytes, alive: bool | None) -> RankState:
         threshold=words[THRESHOLD] / 1e9,
         hang_limit=words[HANG_LIMIT if has_ending else THRESHOLD] / 1e9,
         losses=losses,
+        unwritten=has_died * max(words[SUBMITTED] - words[WRITTEN], 0),
+        label=Label.parse(content[LABEL:POSITION]) if has_label else Label(),
         ran_out=bool(words[RAN_OUT]),
         counts=Counts(*(words[word] for word in COUNTS)) if has_counts else None,
         waits_on=wait if is_wait_current else None,

@@ -16,14 +16,18 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from otel_train.clock import clock
-from otel_train.record import state, time_of_death
+from otel_train.record import liveness, state, time_of_death
+from otel_train.record.label import Label
 from otel_train.record.process import Process
 from otel_train.record.stacks import Code
 from otel_train.record.state import (
     ABOUT,
     COLLECTIVES,
     EXIT,
+    LABEL,
     NAMES,
     ORDINAL,
     POSITION,
@@ -65,6 +69,7 @@ class StateFile:
         self._offsets: dict[str, int] = {}
         self._used = state.FIRST_NAME
         self._position: Code | None = None
+        self._label = Label()
         self._is_kept = False
         self.describe(Process(0), 0)
         self._unnamed = self._store("(unnamed)")
@@ -109,6 +114,13 @@ class StateFile:
     def describe(self, process: Process, epoch: int) -> None:
         self._bytes[ABOUT:NAMES] = state.describe(process, epoch)
 
+    def note_label(self, **facts: Any) -> None:
+        """Change these fields of the label. Both the training thread and the export thread do."""
+        for name, value in facts.items():
+            setattr(self._label, name, value.encode(errors="replace").decode() if type(value) is str else value)
+        self._bytes[LABEL:POSITION] = msgspec.json.encode(self._label).ljust(POSITION - LABEL)[: POSITION - LABEL]
+        self._copy(_WHOLE)
+
     def note_position(self, code: Code) -> None:
         """Note the line at which the training thread has just been seen."""
         if code is not self._position:
@@ -136,13 +148,13 @@ class StateFile:
 
     def offset(self, name: str) -> int:
         if name not in self._offsets:
-            if self._used > POSITION - 256:
+            if self._used > LABEL - 256:
                 return self._unnamed
             self._offsets[name] = self._store(name)
         return self._offsets[name]
 
     def state(self) -> RankState:
-        return state.parse(bytes(self._bytes), alive=True)
+        return state.parse(bytes(self._bytes), liveness.Access(is_locked=True))
 
     def _store(self, name: str) -> int:
         text = name.encode(errors="replace")[:255] + b"\0"
@@ -167,6 +179,7 @@ class StateFile:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             mapped = mmap.mmap(file.fileno(), SIZE)
             inode = os.fstat(file.fileno()).st_ino
+        self.words[state.IDENTITY] = liveness.identity_of(inode)
         self.words[state.SLEEP_DEADLINE] = time_of_death.record_in(draft)
         _files[self] = (ctypes.c_char * SIZE).from_buffer(mapped)
         self._copy(_WHOLE)

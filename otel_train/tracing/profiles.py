@@ -9,6 +9,7 @@ from otel_train.clock import clock
 from otel_train.devices import profiler
 from otel_train.devices.clocks import excused
 from otel_train.faults import contained, say_once, warn_once
+from otel_train.record import layout
 from otel_train.session.session import Session
 from otel_train.settings import Settings
 from otel_train.signal_safe import IgnoredWarnings
@@ -165,4 +166,4 @@ class Profiles:
     def _path(self, trace: Trace) -> Path:
         process = self._session.start()
         folder = self._session.folder or Path("otel-train-runs", process.run).absolute()
-        return folder / "profiles" / f"step-{trace.step}.rank-{process.rank}.{trace.ids[0] >> 96:08x}.json"
+        return folder / layout.PROFILES / f"step-{trace.step}.rank-{process.rank}.{trace.ids[0] >> 96:08x}.json"

@@ -48,7 +48,9 @@ def tables(report: Report) -> Iterator[Table]:
             for one in report.collectives[:_MAX_COLLECTIVES]
         ]
         header = ["collective", "calls", "bytes", "waited", "bus bandwidth"]
-        yield Table("Collectives in a step, on the rank that waits least", header, rows).without_empty_columns()
+        yield Table(
+            "Collectives in a step, on the rank that waits least", header, rows, key="collectives"
+        ).without_empty_columns()
 
 
 def _module_table(report: Report) -> Table:
@@ -64,7 +66,7 @@ def _module_table(report: Report) -> Table:
     ]
     header = ["class", "share", "calls", "forward", "backward", "recomputed"]
     title = "Inside the model: each class's self time in a step"
-    return Table(title, header, rows, [one.share for one in shown]).without_empty_columns()
+    return Table(title, header, rows, [one.share for one in shown], "modules").without_empty_columns()
 
 
 def facts(report: Report) -> Iterator[str]:

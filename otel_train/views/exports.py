@@ -3,8 +3,8 @@
 import csv
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import IO, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO, Any, NamedTuple
 
 import msgspec
 
@@ -24,6 +24,13 @@ from otel_train.text import printable
 _MAX_TRACKS = 64  # For each process.
 
 
+class OpenRun(NamedTuple):
+    """One of a job's runs, with the files that it has been read from."""
+
+    run: RecordedRun
+    files: Files
+
+
 def _as_text(cell: object) -> object:
     """Return a text on one line, with a quote before it if a spreadsheet would take it for a formula."""
     if not isinstance(cell, str):
@@ -32,19 +39,22 @@ def _as_text(cell: object) -> object:
     return f"'{printable(cell)}" if starts_formula else printable(cell)
 
 
-def write_steps(run: RecordedRun, files: Files, out: IO[str]) -> None:
-    table = rows(run)
+def write_steps(job: Sequence[OpenRun], out: IO[str]) -> None:
+    table = rows(*(one.run for one in job))
     writer = csv.writer(out, quoting=csv.QUOTE_NONNUMERIC)  # Some spreadsheets split a bare text at a semicolon.
     writer.writerow(map(_as_text, table[0] if table else FIGURES))
     writer.writerows(map(_as_text, row.values()) for row in table)
 
 
-def write_stacks(run: RecordedRun, files: Files, out: IO[str]) -> None:
-    """Write folded stacks, in milliseconds summed over the measured steps of all ranks."""
-    if not any(view.stack_profile.sampled for view in run.views):
-        raise RecordError(f"Run {run.id} has no stacks. Its steps were too short, or OTEL_TRAIN_STACKS_HZ was 0.")
+def write_stacks(job: Sequence[OpenRun], out: IO[str]) -> None:
+    """Write folded stacks, in milliseconds summed over each run's measured steps and all of its ranks."""
+    views = [view for one in job for view in one.run.views]
+    if not any(view.stack_profile.sampled for view in views):
+        raise RecordError(
+            f"Run {job[-1].run.id} has no stacks. Its steps were too short, or OTEL_TRAIN_STACKS_HZ was 0."
+        )
     totals: Counter[str] = Counter()
-    for view in run.views:
+    for view in views:
         for path, seconds in flames.paths(view.stack_profile):
             frames = (" ".join(printable(name).replace(";", ",").split()) for name in (view.role, *path) if name)
             totals[";".join(frames)] += round(seconds * view.stack_profile.steps * 1e3)
@@ -73,9 +83,8 @@ class _Tracks:
         return len(self._open) - 1
 
 
-def _events(run: RecordedRun, files: Files) -> Iterator[dict[str, Any]]:
+def _events(run: RecordedRun, files: Files, tracks: dict[Process, _Tracks]) -> Iterator[dict[str, Any]]:
     processes, written = Processes(run.states), set()
-    tracks: dict[Process, _Tracks] = {}
     chosen = {step.trace_id for step in run.chosen.steps} if run.chosen else None
     for resource, spans in files.batches():
         made = sorted(
@@ -97,15 +106,16 @@ def _events(run: RecordedRun, files: Files) -> Iterator[dict[str, Any]]:
             yield {"ph": "X", "name": name, "cat": span.phase, **place, **times, "args": span.attributes}
 
 
-def write_trace(run: RecordedRun, files: Files, out: IO[str]) -> None:
+def write_trace(job: Sequence[OpenRun], out: IO[str]) -> None:
     """Write the spans in Chrome's trace format, with each rank by its own clock."""
     out.write('{"traceEvents": [')
-    for index, event in enumerate(_events(run, files)):
+    tracks: dict[Process, _Tracks] = {}
+    for index, event in enumerate(event for run, files in job for event in _events(run, files, tracks)):
         out.write(f"{',' if index else ''}\n{msgspec.json.encode(event).decode()}")
     out.write("\n]}\n")
 
 
-BY_SUFFIX: dict[str, Callable[[RecordedRun, Files, IO[str]], None]] = {
+BY_SUFFIX: dict[str, Callable[[Sequence[OpenRun], IO[str]], None]] = {
     ".csv": write_steps,
     ".json": write_trace,
     ".folded": write_stacks,

@@ -11,17 +11,12 @@ from otel_train.analysis.report import PhaseRow, Rates, Report
 from otel_train.record.blame import place
 from otel_train.record.breakdown import Part
 from otel_train.views import device, memory, rewards
+from otel_train.views.ledger import ACCOUNTS
 from otel_train.views.tables import Table, amount, percent, teraflops
 
 _MAX_ROWS = 40
 _MAX_FUNCTIONS = 8
 _MAX_TRAININGS = 12
-ACCOUNTS = {
-    "useful": "useful steps",
-    "startup": "start-up",
-    "redone": "steps redone",
-    "between_launches": "between launches",
-}
 _LEAST_STAGE = 0.01  # Of a start-up.
 _STOPPED = {
     "crash": "crashed",
@@ -94,7 +89,7 @@ def all_clear(report: Report) -> str | None:
     is_late = any(finding.rank is not None and finding.seconds for finding in report.findings)
     checked = "No straggler, hang" if report.stragglers_checked and not is_late else "No hang"
     if any(ending.how == "unknown" for ending in report.job.endings):
-        return f"{checked} or error. With no state file to read, a kill would not show."
+        return f"{checked} or error. The record does not say how it ended, so a kill would not show."
     return f"{checked} or crash{' so far' if report.live else ''}."
 
 
@@ -161,7 +156,7 @@ def _phase_table(title: str, phases: list[PhaseRow], least: float = 0.0) -> Tabl
     if left := len(phases) - len(rows):
         rows.append([f"({left} smaller: see --json)", *[""] * 7])
     header = ["phase", "share", "median", "p95", "tokens", "tokens/s", "TFLOP/s", "MFU"]
-    return Table(title, header, rows, [0.0 if phase.inside else phase.share for phase in shown])
+    return Table(title, header, rows, [0.0 if phase.inside else phase.share for phase in shown], "phases")
 
 
 def _whole_step_table(report: Report) -> Table:
@@ -197,7 +192,12 @@ def _function_table(report: Report) -> Table:
                 duration(function.total_seconds),
             ]
         )
-    return Table("Top functions, from sampled stacks", ["phase: function > call", "share", "a step", "in all"], rows)
+    return Table(
+        "Top functions, from sampled stacks",
+        ["phase: function > call", "share", "a step", "in all"],
+        rows,
+        key="functions",
+    )
 
 
 def _startup_table(report: Report) -> Table:
@@ -211,7 +211,7 @@ def _startup_table(report: Report) -> Table:
         rows.append([name, percent(entry.seconds / total), duration(entry.seconds)])
     rank = f", on rank {report.startup[0].rank}, which waited least" if report.ranks > 1 else ""
     title = f"Before the first step: {duration(total)}{rank}"
-    return Table(title, ["stage", "share", "time"], rows, [entry.seconds / total for entry in shown])
+    return Table(title, ["stage", "share", "time"], rows, [entry.seconds / total for entry in shown], "startup")
 
 
 def other_tables(report: Report) -> Iterator[Table]:
@@ -221,7 +221,7 @@ def other_tables(report: Report) -> Iterator[Table]:
             [f"{s.stage}", f"{s.ranks:,}", duration(s.own_seconds), duration(s.wait_seconds)]
             for s in report.pipeline_stages
         ]
-        yield Table("Pipeline stages, a step on one rank", ["stage", "ranks", "work", "wait"], rows)
+        yield Table("Pipeline stages, a step on one rank", ["stage", "ranks", "work", "wait"], rows, key="stages")
     yield from device.tables(report)
     yield from memory.tables(report)
     if report.functions:

@@ -21,7 +21,9 @@ def tables(report: Report) -> Iterator[Table]:
     rows = [
         [name, percent(size / whole), in_units(size)] for name, size in (*shown, *([("free", free)] if free else ()))
     ]
-    yield Table(_title(memory, report, whole), ["held by", "share", "size"], rows, [size / whole for _, size in shown])
+    yield Table(
+        _title(memory, report, whole), ["held by", "share", "size"], rows, [size / whole for _, size in shown], "memory"
+    )
 
 
 def _title(memory: MemoryFigures, report: Report, whole: int) -> str:

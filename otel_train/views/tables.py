@@ -11,12 +11,11 @@ class Table(NamedTuple):
     header: list[str]
     rows: list[list[str]]
     bars: Sequence[float] = ()  # Shares to draw beside the first rows.
+    key: str = ""  # What it is about, by which the page places it and a finding links to it.
 
     def without_empty_columns(self) -> "Table":
         keep = [i for i in range(len(self.header)) if any(row[i] for row in self.rows)]
-        return Table(
-            self.title, [self.header[i] for i in keep], [[row[i] for i in keep] for row in self.rows], self.bars
-        )
+        return self._replace(header=[self.header[i] for i in keep], rows=[[row[i] for i in keep] for row in self.rows])
 
 
 def amount(value: float | None) -> str:

@@ -1,4 +1,4 @@
-"""The report and the comparison on a terminal, in 100 columns at most."""
+"""The report on a terminal, in 100 columns at most."""
 
 import shutil
 from collections.abc import Iterable
@@ -10,26 +10,26 @@ from rich.padding import Padding
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from otel_train.analysis.compare import Change, Comparison
-from otel_train.analysis.diagnosis.finding import FAULTS, STANDSTILLS, Finding, duration
+from otel_train.analysis.diagnosis.finding import FAULTS, STANDSTILLS, Finding
 from otel_train.analysis.profile import ProfileReport
 from otel_train.analysis.report import Report
-from otel_train.record.blame import in_words
-from otel_train.record.breakdown import Part
 from otel_train.text import printable
 from otel_train.views import figures, profile
 from otel_train.views.tables import Table
+from otel_train.views.unpadded import Unpadded
 
 WIDTH = 100
 AS_TEXT: dict[str, Any] = {"highlight": False, "markup": False, "emoji": False}
-_MANY_TIMES = 9  # From this growth on, a percentage is hard to read.
 _BAR = 14
 _STACK_LINES = 6
 
 
 def console(*, stderr: bool = False, width: int = WIDTH) -> Console:
     width = min(shutil.get_terminal_size((width, 24)).columns, width)
-    return Console(width=width, stderr=stderr, **AS_TEXT)
+    out = Console(width=width, stderr=stderr, **AS_TEXT)
+    if not out.is_terminal:
+        out.push_render_hook(Unpadded())
+    return out
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -52,13 +52,13 @@ def print_report(report: Report, out: Console) -> None:
         out.print(plain(line))
     out.print()
     if len(report.trainings) > 1:
-        _print_table(figures.training_table(report), out)
+        print_table(figures.training_table(report), out)
     for finding in report.findings:
         _print_finding(finding, out)
     if all_clear := figures.all_clear(report):
         out.print(f"{all_clear}\n", style="green")
     for table in (*figures.phase_tables(report), *figures.other_tables(report)):
-        _print_table(table, out)
+        print_table(table, out)
     for fact in figures.facts(report):
         out.print(plain(fact), soft_wrap=fact.startswith("Profile"))
     for note in report.notes:
@@ -77,7 +77,7 @@ def print_profile(report: ProfileReport, out: Console, title: str) -> None:
     for finding in report.findings:
         _print_finding(finding, out)
     for table in profile.tables(report):
-        _print_table(table, out)
+        print_table(table, out)
     for note in report.notes:
         out.print(plain(note, "dim"))
 
@@ -89,12 +89,15 @@ def _print_finding(finding: Finding, out: Console) -> None:
     kind = Text(finding.kind, "bold red" if finding.kind in FAULTS else "bold yellow")
     grid.add_row(kind, _lines(summary_lines(finding)))
     grid.add_row("", plain(f"{figures.price(finding)} {finding.advice}".lstrip(), "dim"))
+    if finding.kind == "slow_step" and finding.trace_id:
+        see = f"See it with `otel-train report --html --step {finding.step}`, or trace {finding.trace_id} in Jaeger."
+        grid.add_row("", plain(see, "dim"))
     if finding.stack:
         grid.add_row("", _lines(str(finding.stack).rstrip("\n").split("\n")[-_STACK_LINES:], "dim"))
     out.print(Padding(grid, (0, 0, 1, 0), expand=False))
 
 
-def _print_table(table: Table, out: Console) -> None:
+def print_table(table: Table, out: Console) -> None:
     out.print(plain(table.title, "bold"))
     if table.bars:
         block = "█" if out.encoding.startswith("utf") else "#"
@@ -109,49 +112,3 @@ def _print_table(table: Table, out: Console) -> None:
         shown.add_row(*map(plain, row))
     out.print(shown)
     out.print()
-
-
-def change_in_words(change: Change | None) -> str:
-    if change is None:
-        return ""
-    if change.change is None:
-        size = "new" if change.after else "+0%"
-    elif change.change >= _MANY_TIMES:
-        size = f"{change.change + 1:,.0f} times"
-    else:
-        size = f"{change.change:+.0%}"
-    return size if change.significant else f"({size})"
-
-
-def print_comparison(comparison: Comparison, out: Console) -> None:
-    rows = [
-        [
-            row.name,
-            duration(row.per_step.before),
-            duration(row.per_step.after),
-            f"±{duration(row.per_step.noise)}",
-            change_in_words(row.per_step),
-            change_in_words(row.per_token),
-        ]
-        for row in (*comparison.phases, comparison.step)
-    ]
-    header = ["phase", "A", "B", "noise", "by the step", "by the token"]
-    out.print(_lines([f"A: {comparison.before}", f"B: {comparison.after}"], "bold"))
-    _print_table(Table("", header, rows).without_empty_columns(), out)
-    verdict, unit = comparison.verdict, "token" if comparison.step.per_token else "step"
-    out.print("A change in brackets is within the noise.", style="dim")
-    if verdict.significant and verdict.change:
-        out.print(f"B takes {abs(verdict.change):.0%} {'more' if verdict.change > 0 else 'less'} time a {unit}.")
-    else:
-        out.print(f"The two runs take the same time a {unit}, within the noise.")
-    for growth in comparison.functions:
-        call = f", calling `{growth.call}`" if growth.call else ""
-        where = in_words(Part(growth.phase, growth.target))
-        out.print(plain(f"B spends {duration(growth.seconds)} more a step in {growth.code}{call}, under {where}."))
-    if comparison.differences:
-        out.print()
-        rows = [[found.name, str(found.before), str(found.after)] for found in comparison.differences]
-        _print_table(Table("What differs", ["", "A", "B"], rows), out)
-    for name, stops in (("A", comparison.before_stops), ("B", comparison.after_stops)):
-        for stop in stops:
-            out.print(plain(f"{name} crashed or hung: {stop}".replace("\n", " "), "bold red"))

@@ -32,6 +32,7 @@ class Finding:
     max_speedup: float | None = None  # These stand in for those two where the gain has only a ceiling.
     max_step_speedup: float | None = None
     stuck_seconds: float | None = None  # For how long a job that stopped had made no progress.
+    trace_id: str | None = None  # Of a slow step that still has its spans.
 
 
 def duration(seconds: float) -> str:

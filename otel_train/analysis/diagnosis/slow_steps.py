@@ -1,6 +1,7 @@
 """The finding for time that only a few steps lost, on one rank or on all."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from otel_train.analysis.model.step_history import Array
 from otel_train.phases import phase_named
 from otel_train.record.blame import in_words
 from otel_train.record.pace import is_slow
+
+_MOVE_IT = "Look at what sets that off in this step. If training need not wait for it, run it in the background."
+_LOOK_AROUND = "No one function stands out. Look at that step's batch, and at what else the host or its disk did then."
 
 
 def slow_step(books: Books, group: Sequence[Entry]) -> Iterator[Finding]:
@@ -44,17 +48,17 @@ def _finding(books: Books, group: Sequence[Entry]) -> Finding:
         slow = books.profile(only, [entry.process] if entry.process else table.processes)
         cause = cause_of_excess(slow, books.profile_of_some(~rows), entry.part, growth)
         summary += f": {in_words(entry.part)} grew by {duration(growth)}"
-        see = "Its spans and stacks are gone. Raise OTEL_TRAIN_RECORD_MB to keep them for longer."
-        if step is not None:
-            see = f"See its timeline with `otel-train report --html`, or trace {step.trace_id:032x} in Jaeger."
-        remedy = f"{advice.for_cause(books.run, cause)} {see}".lstrip()
+        remedy = advice.for_cause(books.run, cause, _MOVE_IT if cause else _LOOK_AROUND)
+        if step is None:
+            remedy = "Its spans and stacks are gone. Raise OTEL_TRAIN_RECORD_MB to keep them for longer."
     else:
         rank, cause = _cause_without_detail(books, only, growth)
         remedy = advice.for_cause(books.run, cause, "It had no detail. Raise OTEL_TRAIN_BUDGET to see its phases.")
     summary += "" if rank is None else f" on rank {rank}"
     summary += f", as in {count(others, 'other step')}" if (others := round(table.total(rows)) - 1) else ""
     summary += mostly_in(cause)
-    return books.finding("slow_step", group, summary, remedy, cause, gain=Gain.ONCE, rows=rows, step=number, rank=rank)
+    found = books.finding("slow_step", group, summary, remedy, cause, gain=Gain.ONCE, rows=rows, step=number, rank=rank)
+    return found if step is None else replace(found, trace_id=f"{step.trace_id:032x}")
 
 
 def _cause_without_detail(books: Books, row: Array, excess: float) -> tuple[int | None, Cause | None]:

@@ -68,6 +68,7 @@ def _largest_stage(run: RecordedRun) -> Iterator[tuple[Finding, float]]:
     total, launches = job.seconds[STARTUP], len(job.attempts)
     is_long = total >= _LONG_START * launches
     summary = f"{of_the_job(total, job.wall_seconds)} went by before a first step"
+    summary += f", over {launches} starts" if launches > 1 else ""
     ranks = [rank for attempt in run.launch.attempts for rank in of_ranks(run.launch.histories, attempt)]
     # Waiting is another rank's doing, unless all ranks are known and even the last to arrive has waited.
     has_all = len(ranks) == run.launch.world_size * len(run.launch.attempts)
@@ -86,11 +87,13 @@ def _largest_stage(run: RecordedRun) -> Iterator[tuple[Finding, float]]:
     others = [stages for other, stages in ranks if other.process != history.process]
     is_alone = bool(others) and all(_seconds_like(largest, stages) < largest.seconds / 2 for stages in others)
     rank = history.process.rank if is_alone else None
-    summary += f", with {duration(largest.seconds)}{'' if rank is None else f' on rank {rank}'} {_in_words(largest)}."
+    # The total is of all the job's starts, so the stage's figure must be too.
+    starts = [of_ranks(one.histories, attempt) for _, one in run.job_launches for attempt in one.attempts]
+    saved = sum(max((_seconds_like(largest, stages) for _, stages in start), default=0.0) for start in starts)
+    saved = min(saved, total) if launches > 1 else largest.seconds
+    summary += f", with {duration(saved)}{'' if rank is None else f' on rank {rank}'} {_in_words(largest)}."
     if is_alone and all(_waiting(stages) >= largest.seconds / 2 for stages in others):
         summary += " The other ranks only waited for it."
-    elsewhere = [stages_of(attempt) for attempt in job.attempts if attempt.process.launch != run.launch.id]
-    saved = largest.seconds + sum(_seconds_like(largest, stages) for stages in elsewhere)
     code = largest.cause.code if largest.cause else None
     phase, target = (None, None) if largest.stage == names.OTHER_STAGE else (names.STARTUP, largest.stage)
     finding = Finding("startup", summary, _advice(largest), rank=rank, phase=phase, target=target, code=code)

@@ -247,6 +247,7 @@ class RecordedRun:
     trainings: list[Training] = field(default_factory=list)  # Likewise, over all the launches.
     chosen: Training | None = None
     relatives: list["RecordedRun"] = field(default_factory=list)  # Other runs that may be of the same job.
+    beside: list[str] = field(default_factory=list)  # The ids of the other runs in the same files.
     outside: dict[Part, Work] = field(default_factory=dict)  # Work that was part of no step.
     states: list[RankState] = field(default_factory=list)
     losses: list[Losses] = field(default_factory=list)

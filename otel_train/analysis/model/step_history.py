@@ -18,10 +18,9 @@ from otel_train.record.process import Process
 from otel_train.record.spans import SpanData
 from otel_train.record.state import RankState
 from otel_train.record.summary import RankStep
+from otel_train.record.thinning import COUNT, TOTAL, UNDETAILED, phase_of, totals_in
 
 Array = NDArray[Any]
-TOTAL = "total "  # Goes before the name of a column that is summed over the steps that a row stands for.
-COUNT, _UNDETAILED = "steps", "steps without detail"
 
 
 class OutsideSpan(NamedTuple):
@@ -74,7 +73,7 @@ class StepHistory:
     @cached_property
     def totals(self) -> Columns:
         return (
-            totals_in(self.columns) if len(self) else dict.fromkeys((COUNT, history.SECONDS, _UNDETAILED), np.zeros(0))
+            totals_in(self.columns) if len(self) else dict.fromkeys((COUNT, history.SECONDS, UNDETAILED), np.zeros(0))
         )
 
     @property
@@ -88,12 +87,12 @@ class StepHistory:
 
     @property
     def count_without_detail(self) -> int:
-        return int(self.totals[_UNDETAILED].sum())
+        return int(self.totals[UNDETAILED].sum())
 
     def seconds_in(self, phase: str) -> Array:
         """Return the phase's time in each row. For a non-training phase, it is that of all the steps in the row."""
         source = self.totals if phase in NON_TRAINING else self.columns
-        return sum((np.nan_to_num(source[key]) for key in source if _phase_of(key) == phase), np.zeros(len(self)))
+        return sum((np.nan_to_num(source[key]) for key in source if phase_of(key) == phase), np.zeros(len(self)))
 
     @property
     def began(self) -> float:
@@ -133,26 +132,13 @@ def first_with_spans(steps: list[RankStep]) -> float:
     return min((step.start / 1e9 for step in steps), default=np.inf) - 1e-5
 
 
-def _phase_of(key: str) -> str | None:
-    return key.split(" ")[1] if key.startswith(history.PART) else None
-
-
-def totals_in(columns: Columns) -> Columns:
-    """Return the figures that are kept exactly where a row stands for many steps, summed over each row's steps."""
-    own = {key: values for key, values in columns.items() if key == history.SECONDS or _phase_of(key) in NON_TRAINING}
-    own |= {
-        COUNT: np.ones(len(columns[history.STEP])),
-        _UNDETAILED: columns[history.SET_APART] == history.WITHOUT_DETAIL,
-    }
-    summed = {key: columns.get(TOTAL + key, np.nan) for key in own}
-    return {key: np.where(np.isnan(summed[key]), np.nan_to_num(values), summed[key]) for key, values in own.items()}
-
-
 def read_histories(paths: list[Path], note: Callable[[str], None]) -> Iterator[tuple[Process, Columns]]:
     for name, path in sorted({path.name: path for path in paths}.items()):
         try:
             with path.open("rb") as file:
                 for attributes, columns in history.decode(file):
+                    if TOTAL + COUNT in columns:
+                        note(f"{name} was at its cap, so of its oldest steps it has totals and a sample.")
                     yield Process.of(attributes), columns
         except (OSError, ValueError) as error:
             note(f"{name} is damaged or cut off ({error}). All that comes before the damage is counted.")

@@ -9,10 +9,13 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from pathlib import Path
 
+from otel_train import names
 from otel_train.analysis.model.run import Profile
-from otel_train.analysis.reading import parse
+from otel_train.analysis.reading import parse, run_folders
+from otel_train.analysis.reading.archives import Unpacked, is_archive
 from otel_train.analysis.reading.parse import ForeignFileError, RecordError
 from otel_train.record import layout, state
+from otel_train.record.process import Process
 from otel_train.record.spans import Batch
 
 _LONG, _LATEST = 100 * 2**20, 40 * 2**20  # Bytes of JSON.
@@ -33,6 +36,8 @@ class Files:
     folders: list[Path] = field(default_factory=list)
     histories: list[Path] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    run_id: str | None = None  # The run that was asked for, where the files may hold several.
+    unpacked: list[Unpacked] = field(default_factory=list)  # The archives that some of them have come out of.
 
     @property
     def size(self) -> int:
@@ -57,7 +62,7 @@ class Files:
 
     def with_its_file(self, profile: Profile) -> Profile:
         """Return the profile with a path that opens. The recorded one names no user, and the run may have moved."""
-        here = (folder.absolute() / "profiles" / Path(profile.path).name for folder in self.folders)
+        here = (folder.absolute() / layout.PROFILES / Path(profile.path).name for folder in self.folders)
         return next((profile._replace(path=str(path), is_here=True) for path in here if os.path.isfile(path)), profile)
 
     def _read(self, path: Path, advance: Callable[[int], None]) -> Iterator[Batch]:
@@ -76,17 +81,22 @@ class Files:
             self.notes.append(note)
 
 
-def find(paths: Sequence[Path], run_id: str | None = None) -> Files:
-    """Return the files of a run. Each path is a file, a run folder, or a folder of runs whose newest is taken."""
-    files = Files()
-    for path in paths:
+def find(paths: Sequence[Path], wanted: str | None = None) -> Files:
+    """Return the files of a run. Each path is a file, an archive, a run folder, or a folder of runs.
+
+    Of several runs, it takes the one that is `wanted` by its id, its name or the start of its id, or else the newest.
+    """
+    files, is_picked = Files(), True
+    for path in [inner for given in paths for inner in _unpacked(given, files, wanted)]:
         if not path.exists():
             raise RecordError(f"There is no {path}{_where(path)}, so no run was found. {_WHY_NO_RUN}")
         if not path.is_dir():
             files.spans.append(path)
+            is_picked = False
             continue
-        folder = _run_folder(path, run_id)
-        _check_format(folder)
+        folder = _run_folder(path, wanted)
+        is_picked &= folder != path or path.name == wanted
+        check_format(folder)
         files.folders.append(folder)
         files.spans += _span_files(folder)
         files.histories += folder.glob(f"rank-*{layout.HISTORY}")
@@ -101,7 +111,35 @@ def find(paths: Sequence[Path], run_id: str | None = None) -> Files:
         files.notes.append(
             "The oldest steps' spans are gone: the record was at its size cap (OTEL_TRAIN_RECORD_MB), or was deleted."
         )
+    files.run_id = None if wanted is None or is_picked else _run_id_in_spans(files, wanted)
     return files
+
+
+def _unpacked(path: Path, files: Files, wanted: str | None) -> list[Path]:
+    """Return the path itself, or for an archive the folders into which it has been unpacked."""
+    if not is_archive(path):
+        return [path]
+    files.unpacked.append(unpacked := Unpacked(path))
+    runs = run_folders.runs_in(unpacked.folder)
+    if len(runs) > 1 and wanted is None:
+        choices = run_folders.in_words(run_folders.names_of(runs))
+        files.notes.append(f"{path.name} has several runs, and this is the newest. Choose with --run: {choices}.")
+    return [unpacked.folder] if runs else sorted(unpacked.folder.iterdir())
+
+
+def _run_id_in_spans(files: Files, wanted: str) -> str:
+    """Return the id of the run that is wanted, among those whose spans the files have."""
+    if not all(path.is_file() for path in files.spans):
+        return wanted  # A pipe can be read only once.
+    known: dict[str, str | None] = {}
+    for resource, spans in files.batches():
+        usual = Process.of(resource).run
+        for span in spans:
+            if (run_id := str(span.attributes.get(names.RUN_ID, usual))) == wanted:
+                return wanted
+            name = span.attributes.get(names.RUN_NAME)
+            known[run_id] = known.get(run_id) if name is None else str(name)
+    return run_folders.pick(wanted, known) or wanted
 
 
 def _where(path: Path) -> str:
@@ -140,22 +178,23 @@ def _last_written(run: Path) -> float:
     return max(path.stat().st_mtime for path in (run / layout.MANIFEST, *own) if path.exists())
 
 
-def _run_folder(path: Path, run_id: str | None) -> Path:
+def _run_folder(path: Path, wanted: str | None) -> Path:
     if (path / layout.MANIFEST).exists():
         return path
-    runs = [manifest.parent for manifest in path.glob(f"*/{layout.MANIFEST}")]
-    if run_id and runs:
-        if path / run_id not in runs:
-            raise RecordError(f"{path} has no run {run_id}. Its runs: {', '.join(sorted(r.name for r in runs))}.")
-        return path / run_id
+    runs = run_folders.runs_in(path)
+    if wanted and runs:
+        if (run := run_folders.pick_folder(wanted, runs)) is None:
+            choices = run_folders.in_words(run_folders.names_of(runs))
+            raise RecordError(f"There is no run {wanted} here. The runs: {choices}.")
+        return run.path
     if runs:
-        return max(runs, key=_last_written)
+        return max((run.path for run in runs), key=_last_written)
     if not _span_files(path):
         raise RecordError(f"No run is recorded in {path}{_where(path)}. {_WHY_NO_RUN}")
     return path
 
 
-def _check_format(folder: Path) -> None:
+def check_format(folder: Path) -> None:
     manifest = folder / layout.MANIFEST
     if not manifest.exists() or not manifest.stat().st_size:  # It is empty if the disk was full.
         return

@@ -15,7 +15,6 @@ from otel_train.analysis.model.unwinding import Unwinding
 from otel_train.analysis.reading.files import Files
 from otel_train.analysis.reading.parse import RecordError
 from otel_train.analysis.reading.processes import Processes, read_states
-from otel_train.analysis.reading.thinning import OlderSteps
 from otel_train.analysis.reading.trainings import trainings_of
 from otel_train.phases import NON_TRAINING
 from otel_train.record import layout, without_detail
@@ -24,6 +23,7 @@ from otel_train.record.history import START
 from otel_train.record.process import Process
 from otel_train.record.spans import Attributes, SpanData
 from otel_train.record.summary import RankStep, Work, summarise
+from otel_train.record.thinning import OlderSteps
 
 _MAX_HELD_SPANS = 200_000
 _MAX_UNCOUNTED = 2000  # Steps held whose rank span does not say how many spans they have.
@@ -38,10 +38,8 @@ _OF_RANK = frozenset(
 )
 
 
-def load(
-    files: Files, run_id: str | None = None, advance: Callable[[int], None] = lambda size: None, *, thins: bool = False
-) -> RecordedRun:
-    """Return the run in these files. If they hold several, it is the one named or else the one that ended last.
+def load(files: Files, advance: Callable[[int], None] = lambda size: None, *, thins: bool = False) -> RecordedRun:
+    """Return the run in these files. If they hold several, it is the one asked for or else the one that ended last.
 
     With `thins`, a long history is cut down to a bounded number of rows.
     """
@@ -53,7 +51,7 @@ def load(
                 if process.run not in builders:
                     builders[process.run] = _Builder(process.run, thins=thins)
                 builders[process.run].add(resource, process, span)
-        chosen = _choose(builders, files, run_id)
+        chosen = _choose(builders, files)
         run = chosen.finish(files)
         for other in builders.values():
             if other is not chosen and other.outputs & chosen.outputs:
@@ -73,7 +71,8 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _choose(builders: dict[str, "_Builder"], files: Files, run_id: str | None) -> "_Builder":
+def _choose(builders: dict[str, "_Builder"], files: Files) -> "_Builder":
+    run_id = files.run_id
     if not builders and files.folders and (files.folders[0] / layout.MANIFEST).exists():
         return _Builder(files.folders[0].name)  # It is in its first step, or died there.
     if not builders:
@@ -83,8 +82,9 @@ def _choose(builders: dict[str, "_Builder"], files: Files, run_id: str | None) -
     if run_id and run_id not in builders:
         raise RecordError(f"There is no run {run_id} here. The runs: {', '.join(builders)}.")
     chosen = builders[run_id] if run_id else max(builders.values(), key=lambda builder: builder.latest)
-    if len(builders) > 1 and not run_id:
-        others = ", ".join(name for name, builder in builders.items() if builder is not chosen)
+    chosen.run.beside = [name for name, builder in builders.items() if builder is not chosen]
+    if chosen.run.beside and not run_id:
+        others = ", ".join(chosen.run.beside)
         chosen.run.notes.append(f"This is the newest of several runs. Choose another with --run: {others}.")
     return chosen
 

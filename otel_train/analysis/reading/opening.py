@@ -1,8 +1,9 @@
 """Opens a run as a report sees it: with the other launches of its job, and the steps that were asked for."""
 
 import contextlib
+import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from otel_train import settings
@@ -10,18 +11,19 @@ from otel_train.analysis.model.job import chain
 from otel_train.analysis.model.run import RecordedRun
 from otel_train.analysis.model.step_history import StepHistory
 from otel_train.analysis.reading import files as finding
+from otel_train.analysis.reading import run_folders
 from otel_train.analysis.reading.files import Files
 from otel_train.analysis.reading.load import load
 from otel_train.analysis.reading.parse import RecordError
+from otel_train.analysis.reading.run_folders import RunFolder
 from otel_train.analysis.reading.trainings import narrowed
 from otel_train.record import layout, state
 
 
 @dataclass(frozen=True)
 class Choice:
-    """The run, the training and the step numbers that were asked for. None leaves a choice open."""
+    """The training and the step numbers that were asked for. None leaves a choice open."""
 
-    run_id: str | None = None
     training: int | None = None
     first: int | None = None
     last: int | None = None
@@ -32,19 +34,65 @@ class Choice:
         return finding.latest(files) if (self.training, self.first, self.last) == (None, None, None) else files
 
 
-def files_of(paths: Sequence[Path], run_id: str | None = None) -> Files:
-    """Return the files at these paths, or of the newest run in OTEL_TRAIN_DIR. A path may be a run's id there."""
+def files_of(paths: Sequence[Path], wanted: str | None = None) -> Files:
+    """Return the files at these paths, or of the newest run in OTEL_TRAIN_DIR.
+
+    A path may also be a run's name there, its id, or the start of its id. So may `wanted`, among the paths' runs.
+    """
+    return finding.find([_located(path) for path in paths] or [_root()], wanted)
+
+
+def runs_of(paths: Sequence[Path], *, is_strict: bool = False) -> list[RunFolder]:
+    """Return the runs in these folders, or in OTEL_TRAIN_DIR, and those that the other paths stand for there.
+
+    A name or the start of an id may stand for several runs, unless that `is_strict`.
+    """
+    found: list[RunFolder] = [] if paths else run_folders.runs_in(_root())
+    for path in paths:
+        runs = run_folders.runs_in(_located(path)) if is_strict else run_folders.runs_in(path) or named_by(path)
+        if not runs and not path.is_dir():
+            raise RecordError(f"{path} is no folder of runs, and no run in {_root()} goes by that.")
+        found += runs
+    return list({run.path.resolve(): run for run in found if run.is_ours}.values())
+
+
+def named_by(path: Path) -> list[RunFolder]:
+    """Return the runs in OTEL_TRAIN_DIR that have this path as their name, their id or the start of their id."""
     root = settings.load().dir
-    if not paths and root is None:
+    runs = run_folders.runs_in(root) if root else []
+    chosen = set(run_folders.matches(str(path), run_folders.names_of(runs)))
+    return [run for run in runs if run.id in chosen]
+
+
+def _root() -> Path:
+    if (root := settings.load().dir) is None:
         raise RecordError("OTEL_TRAIN_DIR is off, so name a run folder or a Collector's file.")
-    chosen = [root / path if root and not path.exists() and (root / path).exists() else path for path in paths]
-    return finding.find(chosen or [root or Path()], run_id)
+    return root
+
+
+def _located(path: Path) -> Path:
+    """Return the path, or the folder of the run that it stands for.
+
+    A trainer's output folder often has the run's name, so a folder with no run in it gives way.
+    """
+    root = settings.load().dir
+    if root is None or (os.path.exists(path) and not path.is_dir()) or run_folders.runs_in(path):
+        return path
+    runs = run_folders.runs_in(root)
+    if path.is_dir():
+        runs = [run for run in runs if str(path) in (run.id, run.name)]
+    if (run := run_folders.pick_folder(str(path), runs)) is not None:
+        return run.path
+    if runs and not os.path.exists(path) and not os.path.exists(root / path):
+        raise RecordError(
+            f"There is no {path}, and no run in {root} has that as its name or the start of its id. "
+            "`otel-train list` shows them."
+        )
+    return path if os.path.exists(path) or not os.path.exists(root / path) else root / path
 
 
 def open_run(files: Files, choice: Choice, advance: Callable[[int], None] = lambda size: None) -> RecordedRun:
-    run = load(
-        files, choice.run_id, advance, thins=(choice.every_step, choice.first, choice.last) == (False, None, None)
-    )
+    run = load(files, advance, thins=(choice.every_step, choice.first, choice.last) == (False, None, None))
     if files.folders and any(attempt.output for attempt in run.attempts):
         run.relatives += _relatives(run, files.folders[0])
     _choose(run, choice)
@@ -72,6 +120,15 @@ def _relatives(run: RecordedRun, folder: Path) -> list[RecordedRun]:
         except RecordError as error:
             run.notes.append(f"Another launch of this job is left out: {error}")
     return relatives
+
+
+def files_of_job(run: RecordedRun, files: Files) -> list[Files]:
+    """Return the files of each run of the job, oldest first. Those of `run` itself are the ones that are given."""
+    folders = {a.process.run: a.state.path.parent for a in run.job.attempts if a.state and a.state.path}
+    return [
+        files if one == run.id else finding.find([folders[one]]) if one in folders else replace(files, run_id=one)
+        for one in dict.fromkeys([*(attempt.process.run for attempt in run.job.attempts), run.id])
+    ]
 
 
 def _choose(run: RecordedRun, choice: Choice) -> None:

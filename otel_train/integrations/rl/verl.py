@@ -8,6 +8,7 @@ from otel_train.counting import measures
 from otel_train.integrations.hooks import Around, Call, inside, phase
 from otel_train.integrations.patching import Hook
 from otel_train.integrations.trainers import about
+from otel_train.passive import fields
 from otel_train.tracing.recorder import Recorder
 from otel_train.tracing.span import Span
 
@@ -32,6 +33,7 @@ def fit(recorder: Recorder, call: Call) -> Around:
     try:
         options = call.instance.config.trainer
         with recorder.led_by_trainer(options.default_local_dir, about.describe({}, options.get("experiment_name"))):
+            recorder.steps.plan(fields(call.instance).get("total_training_steps"))
             yield
     finally:
         _trainer.reset(token)

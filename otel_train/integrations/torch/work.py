@@ -74,8 +74,10 @@ class StepWork(msgspec.Struct, eq=False):
         fetches = sum(span.phase == names.DATA and span.starts_step for span in spans)
         learners = [model for model in whole if self.models[model]]
         others = f" and {len(learners) - 1} more" if len(learners) > 1 else ""
+        largest = max(learners, key=_PARAMETERS, default=None)
         sums = {
-            names.MODEL_NAME: learners and max(learners, key=_PARAMETERS).public_name + others,
+            **(largest.settings if largest else {}),
+            names.MODEL_NAME: largest and largest.public_name + others,
             names.TRAINED_PARAMETERS: sum(self.trained[model] for model in learners),
             names.PARAMETERS: sum(model.parameters for model in learners),
             names.FROZEN_PARAMETERS: sum(model.parameters for model in whole if not self.models[model]),

@@ -112,6 +112,12 @@ def log(recorder: Recorder, call: Call) -> Around:
     if recorder.in_training():
         with once(recorder, names.LOG):
             yield
+            training.current.log.name_run(recorder, call.instance.callback_handler.callbacks)
+
+
+def training_begins(recorder: Recorder, call: Call) -> Around:
+    recorder.steps.plan(fields(call.get(2, "state")).get("max_steps"))
+    yield
 
 
 def step_counted(recorder: Recorder, call: Call) -> Around:
@@ -242,6 +248,7 @@ def generate_batch(recorder: Recorder, call: Call) -> Around:
 HOOKS = [
     Hook("transformers.trainer", "Trainer.train", train),
     Hook("transformers.trainer", "Trainer.evaluate", evaluate),
+    Hook("transformers.trainer_callback", "CallbackHandler.on_train_begin", training_begins),
     Hook("transformers.trainer_callback", "CallbackHandler.on_step_end", step_counted),
     Hook("transformers.modeling_utils", "PreTrainedModel.post_init", model_made),
     Hook("transformers.modeling_utils", "PreTrainedModel.__setstate__", model_made),

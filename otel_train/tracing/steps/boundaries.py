@@ -127,6 +127,7 @@ class Steps:
 
     def trainer_began(self, output_folder: str | None, about: Attributes) -> None:
         self._about, self._about_due, self._has_been_led = about, 0, True
+        self._state_file.note_label(name=about.get(names.RUN_NAME), total_steps=None)
         if self.detecting:
             self.end()
             self.trainings.trainer_began()
@@ -138,6 +139,11 @@ class Steps:
         self._session.start()  # Its line on stderr should not land in the trainer's progress bar.
         self.trainers, self.detecting = self.trainers + 1, False
 
+    def plan(self, total_steps: object) -> None:
+        """Note the number of the step at which the trainer means to end, if it knows one."""
+        if type(total_steps) is int and total_steps > 0:
+            self._state_file.note_label(total_steps=total_steps)
+
     def trainer_ended(self, failure: Failure | None) -> None:
         try:
             if not self.manual:
@@ -145,6 +151,7 @@ class Steps:
                 self._session.expect_no_progress()
                 self._timing.poll()
         finally:
+            self._state_file.note_label(total_steps=None)
             self.trainers -= 1
             self.detecting = not self.manual and not self.trainers
 

@@ -1,15 +1,25 @@
-"""Keeps a long step history to a bounded number of rows as it is read.
+"""Keeps a long step history to a bounded number of rows, as it is read and once its file is at its cap.
 
 A row that stands for a stretch of steps has the first one's number and start, the figures of one of them, and exact
 totals of them all. Steps that matter in themselves keep their own rows.
 """
 
-import numpy as np
+import shutil
+from typing import IO, Any
 
-from otel_train.analysis.model.step_history import COUNT, TOTAL, Array, totals_in
+import numpy as np
+from numpy.typing import NDArray
+
+from otel_train.phases import NON_TRAINING
 from otel_train.record import history
 from otel_train.record.history import NOT_FINITE, SECONDS, SET_APART, START, STEP, TRAINING, Columns
+from otel_train.record.process import Process
 
+Array = NDArray[Any]
+TOTAL = "total "  # Goes before the name of a column that is summed over the steps that a row stands for.
+COUNT, UNDETAILED = "steps", "steps without detail"
+
+_ROWS_ON_DISK = 20_000  # For the part of a file that has been thinned.
 _SLOWEST = 100
 _FIRST_NOT_FINITE = 1000
 _MEMORY = (history.HOST_MEMORY, history.WORKER_MEMORY, history.DEVICE_MEMORY)
@@ -37,6 +47,32 @@ class OlderSteps:
             self.blocks = [_thinned(history.in_order(self.blocks), length)]
             self._rows = len(self.blocks[0][STEP])
             self._limit = max(self._most_rows, 2 * self._rows)
+
+
+def thin_file(source: IO[bytes], target: IO[bytes], older_bytes: int) -> None:
+    """Copy a history file, with the steps in its first `older_bytes` thinned. Raise ValueError if it is damaged."""
+    older = OlderSteps(np.inf, [], _ROWS_ON_DISK)
+    for attributes, columns in history.decode(source):
+        older.add(columns)
+        if source.tell() >= older_bytes:
+            target.write(history.encode(Process.of(attributes), history.in_order(older.blocks)))
+            break
+    shutil.copyfileobj(source, target)
+
+
+def phase_of(key: str) -> str | None:
+    return key.split(" ")[1] if key.startswith(history.PART) else None
+
+
+def totals_in(columns: Columns) -> Columns:
+    """Return the figures that are kept exactly where a row stands for many steps, summed over each row's steps."""
+    own = {key: values for key, values in columns.items() if key == history.SECONDS or phase_of(key) in NON_TRAINING}
+    own |= {
+        COUNT: np.ones(len(columns[history.STEP])),
+        UNDETAILED: columns[history.SET_APART] == history.WITHOUT_DETAIL,
+    }
+    summed = {key: columns.get(TOTAL + key, np.nan) for key in own}
+    return {key: np.where(np.isnan(summed[key]), np.nan_to_num(values), summed[key]) for key, values in own.items()}
 
 
 def _thinned(columns: Columns, length: int) -> Columns:
