@@ -103,12 +103,11 @@ def report(paths: tuple[Path, ...], as_json: bool, html: Path | None, steps: tup
     run = runs.read(files, choice)
     result = reporting.build(run)
     if html is not None:
-        from otel_train.analysis.timeline import timelines
         from otel_train.views.page.render import render
 
         if absent := set(steps) - {step.number for step in run.steps}:
             raise RecordError(f"Run {run.id} has no step {min(absent)}.")
-        html.write_text(render(run, result, timelines(run, files, result.findings, steps)), encoding="utf-8")
+        html.write_text(render(run, result, files, steps), encoding="utf-8")
         click.echo(f"Wrote {html}", err=as_json)
     if as_json:
         _print_json(result)

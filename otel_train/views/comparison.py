@@ -18,6 +18,7 @@ from otel_train.views.text import plain, print_table
 _MANY_TIMES = 9  # From this growth on, a percentage is hard to read.
 _MAX_MODULES = 8
 _PEAKS = {"device_peak": "highest on the device", "host_peak": "highest on the host"}
+_MEMORY_NAMES = {str(kind): name for kind, name in KIND_NAMES.items()} | _PEAKS
 
 
 def print_comparison(comparison: Comparison, out: Console) -> None:
@@ -120,10 +121,7 @@ def _module_table(pairs: list[ModulePair]) -> Table:
 
 def _memory_table(pairs: list[MemoryPair]) -> Table:
     rows = [
-        [
-            _PEAKS.get(pair.name) or KIND_NAMES[pair.name],
-            *("" if size is None else in_units(size) for size in (pair.before, pair.after)),
-        ]
+        [_MEMORY_NAMES[pair.name], *("" if size is None else in_units(size) for size in (pair.before, pair.after))]
         for pair in pairs
     ]
     has_kinds = any(pair.name not in _PEAKS for pair in pairs)

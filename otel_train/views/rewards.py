@@ -16,7 +16,7 @@ def tables(report: Report) -> Iterator[Table]:
         for reward in report.rewards[:_MAX_ROWS]
     ]
     title = f"Rewards, of {_completions(report)}" if report.completions else "Rewards"
-    yield Table(title, ["function", "weight", "mean", "std", "no score"], rows).without_empty_columns()
+    yield Table(title, ["function", "weight", "mean", "std", "no score"], rows, key="rewards").without_empty_columns()
 
 
 def _number(value: float | None) -> str:

@@ -1,4 +1,4 @@
-"""The whole job's course, as data for the page's plots. A long one has several steps to a point."""
+"""The whole job's course, as data for the page's plots."""
 
 from typing import Any
 
@@ -9,61 +9,57 @@ from otel_train.analysis.diagnosis.finding import STOPS, Finding
 from otel_train.analysis.model.run import RecordedRun
 from otel_train.analysis.model.step_history import Array, StepHistory
 from otel_train.record import history
-from otel_train.record.history import SECONDS, START, STEP
+from otel_train.record.history import START, STEP
+from otel_train.views.page.points import Point, figures_at
+from otel_train.views.page.scale import ceiling
+from otel_train.views.page.steps import Steps
 
-_MAX_POINTS = 1000
 _MAX_MARKS = 300  # Of one kind.
 _MEMORY = {"host": history.HOST_MEMORY, "workers": history.WORKER_MEMORY, "device": history.DEVICE_MEMORY}
 
-
-class _Points:
-    """The points of a plot, each of which stands for some steps of one attempt."""
-
-    def __init__(self, attempts: list[StepHistory]) -> None:
-        self._attempts = attempts
-        self.size = sum(map(len, attempts)) // _MAX_POINTS + 1
-        self.starts = np.maximum.accumulate(self.firsts(START))
-
-    def firsts(self, column: str) -> Array:
-        return np.concatenate([attempt[column][:: self.size] for attempt in self._attempts])
-
-    def of(self, histories: list[StepHistory], column: str, *, highest: bool = False) -> list[float | None]:
-        """Return each point's mean or highest figure, or None where no step has the figure."""
-        times, values = (np.concatenate([history[key] for history in histories]) for key in (START, column))
-        is_known = np.isfinite(values)
-        at = np.maximum(np.searchsorted(self.starts, times[is_known] + 1e-3) - 1, 0)
-        counts, result = np.bincount(at, minlength=len(self.starts)), np.zeros(len(self.starts))
-        (np.maximum if highest else np.add).at(result, at, values[is_known])
-        result = result if highest else result / np.maximum(counts, 1)
-        return [float(f"{value:.5g}") if count else None for value, count in zip(result, counts, strict=True)]
+_Series = dict[str, list[float | None]]
 
 
-def plots(run: RecordedRun, findings: list[Finding]) -> dict[str, Any] | None:
-    attempts = [attempt for attempt in run.job.attempts if len(attempt)]
-    if not attempts:
+def plots(run: RecordedRun, points: list[Point], findings: list[Finding], steps: Steps) -> dict[str, Any] | None:
+    if not points:
         return None
-    points, origin = _Points(attempts), float(attempts[0][START][0])
+    attempts, origin = [attempt for attempt in run.job.attempts if len(attempt)], points[0].start
     everyone = [*attempts, *(history for launch in run.launches for history in launch.histories if len(history))]
-    pace = {"step": points.of(attempts, SECONDS)}
-    if points.size > 1:
-        pace = {"mean": pace["step"], "slowest": points.of(attempts, SECONDS, highest=True)}
-    memory = {name: points.of(everyone, column, highest=True) for name, column in _MEMORY.items()}
+    starts = np.maximum.accumulate([point.start for point in points])  # Two launches' hosts may differ in their clocks.
+    ends = starts + [point.end - point.start for point in points]
+
+    pace: _Series = {"step": [point.mean for point in points]}
+    if any(point.first_step != point.last_step for point in points):
+        pace = {"mean": pace["step"], "slowest": [point.longest for point in points]}
+    memory = {name: figures_at(starts, everyone, column, highest=True) for name, column in _MEMORY.items()}
+    length, reward = (figures_at(starts, everyone, key, highest=False) for key in (history.LENGTH, history.REWARD))
     charts = [
-        ("Step time", "s", pace),
-        ("Memory, on the fullest rank", "B", memory),
-        ("Completion length", "", {"mean tokens": points.of(everyone, history.LENGTH)}),
-        ("Reward", "", {"mean reward": points.of(everyone, history.REWARD)}),
+        _chart("plot-pace", "Step time", "seconds", pace),
+        _chart("plot-memory", "Memory, on the fullest rank", "bytes", memory),
+        _chart("plot-length", "Completion length", "number", {"mean tokens": length}),
+        _chart("plot-reward", "Reward", "number", {"mean reward": reward}),
     ]
     return {
-        "times": (points.starts - origin).round(3).tolist(),
-        "steps": points.firsts(STEP).astype(int).tolist(),
-        "charts": [
-            {"title": title, "unit": unit, "series": list(known.items())}
-            for title, unit, series in charts
-            if (known := {name: values for name, values in series.items() if set(values) != {None}})
-        ],
+        "starts": (starts - origin).round(6).tolist(),
+        "ends": (ends - origin).round(6).tolist(),
+        "breaks": [at for at in range(1, len(points)) if points[at].attempt is not points[at - 1].attempt],
+        "firsts": [point.first_step for point in points],
+        "lasts": [point.last_step for point in points],
+        "ids": [point.id_among(steps, run) for point in points],
+        "charts": [chart for chart in charts if chart["series"]],
         "marks": {kind: _thinned(times - origin) for kind, times in _marks(attempts, findings).items() if len(times)},
     }
+
+
+def _chart(name: str, title: str, unit: str, series: _Series) -> dict[str, Any]:
+    """Return a chart with those of its series that have any figure."""
+    known = [
+        (label, [None if value is None else float(f"{value:.5g}") for value in values])
+        for label, values in series.items()
+        if set(values) != {None}
+    ]
+    top = max((ceiling(values) for _, values in known), default=0.0)
+    return {"id": name, "title": title, "unit": unit, "series": known, "ceiling": top}
 
 
 def _marks(attempts: list[StepHistory], findings: list[Finding]) -> dict[str, Array]:
