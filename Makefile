@@ -61,8 +61,8 @@ bench: .venv/dev
 dashboards: .venv/dev
 	.venv/bin/python dashboards/generate.py
 
-environments: .venv/dev .venv-engines/ready .venv-stacks/ready .venv-oldest/ready $(PYTHONS:%=.venv-%/sampler) \
-	$(OLD_TRL:%=.venv-trl-%/overlay) $(FRONT_ENDS:%=.venv-front-%/ready)
+environments: .venv/dev .venv-engines/ready .venv-stacks/ready .venv-oldest/ready .venv-trackers/ready \
+	$(PYTHONS:%=.venv-%/sampler) $(OLD_TRL:%=.venv-trl-%/overlay) $(FRONT_ENDS:%=.venv-front-%/ready)
 
 # Real servers for the tests. Prometheus and Chromium come from the system's packages.
 servers: .servers/bin/jaeger-all-in-one
@@ -108,6 +108,12 @@ smoke: .venv/demo
 	$(BORROW)
 	.venv-stacks/bin/python $(PIP) --constraint constraints.txt --requirement tests/stacks/requirements.txt --editable .
 	.venv-stacks/bin/python $(PIP) --no-deps verl==0.9.1
+	touch $@
+
+# Trainers import these whenever they are installed, so they are kept from all the other tests.
+.venv-trackers/ready: $(PACKAGE) tests/stacks/trackers.txt .venv/dev
+	$(BORROW)
+	$(@D)/bin/python $(PIP) --constraint constraints.txt --requirement tests/stacks/trackers.txt --editable .
 	touch $@
 
 # The packages in a `.bare.txt` come without their dependencies, most of which are for GPUs, audio or a web page.

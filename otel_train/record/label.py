@@ -11,9 +11,7 @@ class Label(msgspec.Struct, omit_defaults=True):
     name: str | None = None  # The trainer's `run_name`.
     model: str | None = None
     steps: Annotated[int, msgspec.Meta(ge=0, le=2**62)] | None = None  # That it has finished, in all its trainings.
-    total_steps: Annotated[int, msgspec.Meta(ge=1, le=2**62)] | None = (
-        None  # The number of the step that it will end at.
-    )
+    total_steps: Annotated[int, msgspec.Meta(ge=1, le=2**62)] | None = None  # The number of its last step to come.
     step_seconds: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None = None  # The median of its latest steps.
 
     @classmethod

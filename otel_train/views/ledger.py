@@ -14,7 +14,7 @@ ACCOUNTS = {
     "redone": "steps redone",
     "between_launches": "between launches",
 }
-_OUTSIDE = ACCOUNTS | {WARM_UP: "warm-up", "other": "a failed step, and the ending"}
+_OUTSIDE = ACCOUNTS | {WARM_UP: "warm-up", "other": "the ending, or a failed step"}
 MAX_ROWS = 10
 LEAST_SHARE = 0.005
 

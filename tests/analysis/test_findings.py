@@ -133,7 +133,7 @@ def test_compare_is_a_gate_that_noise_and_a_larger_batch_do_not_trip(tmp_path):
     base = write(tmp_path / "a.jsonl", attributes=tokens(1000), noise=0.1)
     for seed in range(1, 6):
         again = write(tmp_path / "again.jsonl", attributes=tokens(1000), noise=0.1, seed=seed)
-        assert "within the noise." in cli("compare", base, again, "--fail-above", "0%").splitlines()[-1]
+        assert "the same time a token, within the noise." in cli("compare", base, again, "--fail-above", "0%")
 
     slower = write(
         tmp_path / "slower.jsonl", plus(lambda *_: {"reward judge": 0.12}), attributes=tokens(1000), noise=0.1

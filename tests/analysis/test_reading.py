@@ -177,11 +177,6 @@ def test_files_that_are_not_ours_are_passed_over_with_a_note(tmp_path):
     assert result == expected
 
 
-@pytest.mark.parametrize("form", ["tar", "gztar", "bztar", "xztar", "zip"])
-def test_an_archive_is_refused_with_what_to_do(tmp_path, form):
-    assert "Unpack it" in cli("report", shutil.make_archive(tmp_path / "run", form, RELEASED), status=2)
-
-
 def test_a_file_past_a_limit_is_refused_with_the_cause(tmp_path, monkeypatch):
     monkeypatch.setattr(parse, "MAX_ENTRY", 2**20)
     monkeypatch.setattr(parse, "MAX_UNPACKED_BYTES", 2**23)

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 
@@ -23,6 +25,7 @@ def test_a_healthy_setup_sends_a_test_span_and_shows_no_secret(endpoint, monkeyp
     ):
         assert expected in text
     assert "sesame" not in text
+    assert len(set(re.findall(r"(host|events|sync) timing", text))) == 1
     assert endpoint.spans.one("doctor").resource["service.name"] == "otel-train-doctor"
 
 

@@ -9,10 +9,16 @@ import sys
 from pathlib import Path
 
 import pytest
+import transformers
+from rich.console import Console
 
 import otel_train
+from otel_train.analysis.reading.load import load
 from otel_train.analysis.reading.tail import Tail
-from tests.support.processes import cli, environment, started, until
+from otel_train.record import state
+from otel_train.views import live
+from tests.support import tiny
+from tests.support.processes import cli, environment, python, started, until
 
 OTEL_TRAIN = Path(sys.executable).with_name("otel-train")
 JOB = """
@@ -37,6 +43,7 @@ def test_it_waits_follows_and_ends_with_the_verdict_with_and_without_a_terminal(
     ours, theirs = pty.openpty()
     variables = environment(TERM="xterm", COLUMNS=120, PYTHONUTF8=1)
     drawn = b""
+    python("import otel_train; otel_train.instrument(run_id='earlier'); otel_train.step().__enter__()", tmp_path)
     with (
         subprocess.Popen([OTEL_TRAIN, "watch"], cwd=tmp_path, env=variables, stdout=theirs) as terminal,
         started([OTEL_TRAIN, "watch"], tmp_path, "plain.txt") as plain,
@@ -58,7 +65,7 @@ def test_it_waits_follows_and_ends_with_the_verdict_with_and_without_a_terminal(
     assert re.search(r"^step \d+", log, re.MULTILINE)
     assert (log.count("slow_reward:"), "\x1b" in log) == (1, False)
     for shown in (screen, log):
-        assert "Where a step goes" in shown
+        assert ("Where a step goes" in shown, "Run earlier" in shown) == (True, False)
         assert max(map(len, re.split("[\r\n]", shown))) <= 80
 
 
@@ -80,5 +87,41 @@ def test_a_finished_run_gets_its_verdict_at_once_and_a_file_is_refused(traced):
     with otel_train.step():
         pass
     traced()
-    assert "1 step" in cli("watch", traced.folder)
+    assert "1 step" in cli("watch", next(traced.folder.iterdir()))
     assert "needs a run's folder" in cli("watch", next(traced.folder.rglob("*.jsonl")), status=2)
+
+
+def test_with_no_terminal_it_gives_up_waiting_and_reports_on_the_last_run(traced, clock):
+    with otel_train.step():
+        pass
+    traced()
+    clock.sleep(1)
+    assert re.match(r"Waiting for a run.*No job has started.*1 step", cli("watch", traced.folder), re.DOTALL)
+
+
+def moment_of(folder):
+    otel_train.flush()
+    (tail := Tail(folder)).update()
+    return live.Moment("run", [state.read(path) for path in folder.glob("*.state")], live.Recent.of(load(tail)))
+
+
+def test_it_gives_the_steps_done_and_the_time_left_where_the_trainer_knows_them(traced, tmp_path, clock):
+    class Watching(transformers.TrainerCallback):
+        def on_step_begin(self, arguments, trainer_state, control, **_):
+            if trainer_state.global_step == 6:
+                lines.append(live.line(moment_of(traced.folder / "run")))
+            clock.sleep(2)
+
+    lines = []
+    traced.start(run_id="run")
+    tiny.sft(tmp_path, max_steps=10, trainer={"callbacks": [Watching()]}).train()
+    assert lines[0].startswith("6 of 10 steps done, 2.00 s a step, about 8 s left")
+
+
+def test_a_job_that_is_starting_has_been_at_it_for_as_long_as_it_has_run(traced, clock):
+    traced.start(run_id="run")
+    clock.sleep(4)
+    out = Console(width=80)
+    with out.capture() as captured:
+        out.print(live.screen(moment_of(traced.folder / "run"), is_unicode=True))
+    assert re.search(r"before its first step.*rank 0 +starting, for 4", captured.get(), re.DOTALL)

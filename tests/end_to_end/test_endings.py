@@ -1,6 +1,7 @@
 """The report tells the truth about how a job ended, and about what was lost with it."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -116,5 +117,7 @@ def test_what_a_kill_leaves_unwritten_or_unsent_is_counted(tmp_path, endpoint):
     python(code, tmp_path, check=False, OTEL_EXPORTER_OTLP_ENDPOINT=endpoint.url)
     notes, recorded = report(tmp_path / "otel-train-runs")["notes"], spans.read(tmp_path)
     assert count_in(notes, "did not reach") >= len(recorded) - len(endpoint.spans) >= 30
-    assert count_in(notes, "could not be written") >= 2 * (35 - len(recorded.steps()))
+    (lost,) = re.findall(r"lost with the process, which ended with (\d+) spans", " ".join(notes))
+    assert int(lost) >= 2 * (35 - len(recorded.steps()))
+    assert count_in(notes, "could not be written") == 0
     assert "otel-train push" in notes[-1]

@@ -1,5 +1,6 @@
 """The local record, when its files, its disk or the application's provider misbehave."""
 
+import random
 import shutil
 import threading
 
@@ -135,3 +136,21 @@ def test_a_helper_process_takes_its_part_of_the_cap_from_its_rank(traced):
     own = sum(path.stat().st_size for path in traced.folder.rglob("*.jsonl*"))
     assert helpers_mb == 0.125
     assert own + helpers_mb * 2**20 <= 2**18
+
+
+def test_the_history_stays_within_its_cap_and_still_counts_every_step(traced, monkeypatch, clock):
+    monkeypatch.setattr("otel_train.export.local._LEAST_HISTORY", 20_000)
+    monkeypatch.setattr("otel_train.record.thinning._ROWS_ON_DISK", 200)
+    traced.start(record_mb=0.1, budget="off")
+    chance = random.Random(0)
+    lengths = [chance.uniform(0.009, 0.011) + 5 * (number == 77) for number in range(1, 4001)]
+    for seconds in lengths:
+        with step(), span("forward"):
+            clock.sleep(seconds)
+    traced()
+    (path,) = traced.folder.glob("*/*.history")
+    result = report(traced.folder)
+    assert (path.stat().st_size < 30_000, result["steps"]) == (True, 4000)
+    assert result["job"]["seconds"]["useful"] == pytest.approx(sum(lengths), rel=0.005)
+    assert [(found["kind"], found["step"]) for found in result["findings"]] == [("slow_step", 77)]
+    assert any("was at its cap" in note for note in result["notes"])

@@ -1,17 +1,26 @@
 """OTEL_TRAIN_LOG, read back from real TensorBoard files."""
 
-import lightning
+import json
+
 import pytest
-import torch
+import transformers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support import tiny
+from tests.support.processes import ROOT, missing, run
 
 
 def scalars(folder):
     (path,) = folder.rglob("events.out.tfevents.*")
     events = EventAccumulator(str(path)).Reload()
     return {tag: {event.step: event.value for event in events.Scalars(tag)} for tag in events.Tags()["scalars"]}
+
+
+def named_run(folder):
+    (path,) = folder.rglob("events.out.tfevents.*")
+    events = EventAccumulator(str(path)).Reload()
+    texts = [events.Tensors(tag)[0] for tag in events.Tags()["tensors"] if tag.startswith("otel_train/run_id")]
+    return [text.tensor_proto.string_val[0].decode() for text in texts]
 
 
 def train_with_trainer(folder):
@@ -24,24 +33,6 @@ def train_with_trainer(folder):
     return len(trainer.state.log_history)
 
 
-def train_with_lightning(folder):
-    class Module(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.layer = torch.nn.Linear(2, 2)
-
-        def training_step(self, batch):
-            self.log("loss", loss := self.layer(batch).sum())
-            return loss
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters())
-
-    quiet = {"enable_progress_bar": False, "enable_checkpointing": False, "enable_model_summary": False}
-    trainer = lightning.Trainer(accelerator="cpu", max_steps=6, log_every_n_steps=2, default_root_dir=folder, **quiet)
-    trainer.fit(Module(), torch.utils.data.DataLoader(torch.ones(8, 2)))
-
-
 def test_the_trainers_own_log_calls_carry_the_figures(traced, tmp_path):
     calls = train_with_trainer(tmp_path / "off")
     traced.start(log=True, peak_tflops=1, run_id="on")
@@ -49,6 +40,7 @@ def test_the_trainers_own_log_calls_carry_the_figures(traced, tmp_path):
     off, on = scalars(tmp_path / "off"), scalars(tmp_path / "on")
     ours = {tag.removeprefix("train/otel_train/"): on[tag] for tag in on.keys() - off.keys()}
     assert not any("otel_train" in tag for tag in off)
+    assert (named_run(tmp_path / "off"), named_run(tmp_path / "on")) == ([], ["on"])
     assert {"step_seconds", "tokens_per_second", "mfu", "share/reward_judge_", "share/forward"} <= ours.keys()
     assert ours["step_seconds"].keys() == on["train/loss"].keys() == {2, 4, 6}
 
@@ -60,9 +52,35 @@ def test_the_trainers_own_log_calls_carry_the_figures(traced, tmp_path):
 
 
 def test_lightning_likewise(traced, tmp_path):
-    train_with_lightning(tmp_path / "off")
-    traced.start(log=True)
-    train_with_lightning(tmp_path / "on")
+    tiny.fit_with_lightning(tmp_path / "off")
+    traced.start(log=True, run_id="on")
+    tiny.fit_with_lightning(tmp_path / "on")
     off, on = scalars(tmp_path / "off"), scalars(tmp_path / "on")
     assert {tag for tag in on if not tag.startswith("otel_train/")} == off.keys()
     assert on["otel_train/step_seconds"].keys() == on["otel_train/share/forward"].keys() == off["loss"].keys()
+    assert (named_run(tmp_path / "off"), named_run(tmp_path / "on")) == ([], ["on"])
+
+
+def test_evaluation_does_not_make_the_step_time_jump(traced, tmp_path, clock):
+    class Slow(transformers.TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            clock.sleep(0.14)
+
+        def on_prediction_step(self, *_, **__):
+            clock.sleep(0.3)
+
+    traced.start(log=True)
+    given = {"eval_dataset": tiny.texts(4), "callbacks": [Slow()]}
+    options = {"max_steps": 12, "logging_steps": 2, "eval_strategy": "steps", "eval_steps": 4}
+    tiny.sft(tmp_path, trainer=given, report_to="tensorboard", **options).train()
+    logged = list(scalars(tmp_path)["train/otel_train/step_seconds"].values())
+    assert logged == pytest.approx([0.14] * 6, rel=0.02)
+
+
+@pytest.mark.slow
+def test_wandb_and_mlflow_lead_back_to_the_run(tmp_path):
+    if not (python := ROOT / ".venv-trackers/bin/python").exists():
+        missing("W&B and MLflow are not installed: run `make test-all`")
+    run([python, "-m", "tests.stacks.tracked"], tmp_path, OTEL_TRAIN=1, OTEL_TRAIN_LOG=1, OTEL_TRAIN_RUN_ID="ours")
+    found = json.loads((tmp_path / "found.json").read_text())
+    assert found == {"wandb": "ours", "mlflow": "ours", "mlflow under lightning": "ours"}

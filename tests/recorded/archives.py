@@ -11,7 +11,8 @@ import tarfile
 from tests.support.processes import ROOT
 
 ARCHIVES = ROOT / "tests/data/recorded"
-_STATE_JSON = (slice(2048, 3072), slice(15368, 16384))  # As docs/record.md lays a state file out.
+LABELLED = ROOT / "tests/data/format-1-labels"  # Runs that later versions must open. They are never made again.
+_STATE_JSON = (slice(2048, 3072), slice(13824, 15360), slice(15368, 16384))  # As docs/record.md lays a state file out.
 
 
 def names():

@@ -1,4 +1,4 @@
-"""Programs for the environment with Ray, verl, diffusers and sentence-transformers."""
+"""Programs for the environments with Ray, verl, diffusers, sentence-transformers and the trackers."""
 
 import os
 

@@ -3,6 +3,8 @@
 import json
 import random
 
+NO_SPAN = ""  # The name of a phase that takes its time and leaves no span.
+
 
 def value(item):
     if isinstance(item, list):
@@ -70,7 +72,8 @@ def requests(
             given = (attributes(step, rank) if attributes else None) or {}
             spans, at = [span(f"rank {rank}", root["spanId"], now, longest, step, given.get("rank"))], now
             for name, seconds in [*own.items(), ("wait gradients", longest - sum(own.values()))]:
-                spans.append(span(name, spans[0]["spanId"], at, seconds, step, given.get(name)))
+                if name != NO_SPAN:
+                    spans.append(span(name, spans[0]["spanId"], at, seconds, step, given.get(name)))
                 at += int(seconds * 1e9)
             process = pairs({"train.run.id": run_id, "train.rank": rank, "train.world_size": ranks} | resource(rank))
             yield {

@@ -75,3 +75,25 @@ def sft(folder, policy=None, kind=None, trainer=None, **options):
     )
     given = {"train_dataset": texts(), "processing_class": tokenizer()} | (trainer or {})
     return (kind or trl.SFTTrainer)(model() if policy is None else policy, config, **given)
+
+
+def fit_with_lightning(folder, **options):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(2, 2)
+
+        def training_step(self, batch):
+            self.log("loss", loss := self.layer(batch).sum())
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    quiet = {"enable_progress_bar": False, "enable_checkpointing": False, "enable_model_summary": False}
+    trainer = lightning.Trainer(
+        accelerator="cpu", max_steps=6, log_every_n_steps=2, default_root_dir=folder, **quiet | options
+    )
+    trainer.fit(Module(), torch.utils.data.DataLoader(torch.ones(8, 2)))

@@ -64,7 +64,7 @@ def test_json_is_safe_to_print_and_keeps_the_names(source):
 def test_the_live_screen(source):
     state, out = RankState(Process(0, role=NAME), step=3, open=[f"reward {NAME}"], alive=True), Console(width=400)
     with out.capture() as captured:
-        out.print(live.screen(NAME, [state], live.Recent.of(load(find([source]))), is_unicode=True))
+        out.print(live.screen(live.Moment(NAME, [state], live.Recent.of(load(find([source])))), is_unicode=True))
     assert is_text(captured.get())
     assert ESCAPED in captured.get()
 

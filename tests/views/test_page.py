@@ -1,98 +1,143 @@
-"""The HTML page, in a real browser."""
+"""What the page holds, and where its links lead."""
 
-import html
 import json
-import os
 import re
-import subprocess
 
 import pytest
 
+from otel_train.analysis import timeline
+from otel_train.views.page.scale import ceiling
+from tests.analysis.test_long_runs import long_run
+from tests.recorded import archives
 from tests.support import records
-from tests.support.processes import cli, program
-
-NAME = "<img src=x onerror=\"document.title='run'\"></script><script>document.title='run'</script>"
+from tests.support.processes import cli
 
 
-def in_browser(page, script):
-    """Run the script in a browser once the page's own scripts have run, and return its result."""
-    probe = f"""<script>
-    const one = selector => document.querySelector(selector);
-    const shown = selector => [...document.querySelectorAll(selector)].filter(found => !found.hidden);
-    const link = words => shown(".finding a").find(found => found.textContent === words);
-    document.body.dataset.result = JSON.stringify([errors, (() => {{ {script} }})()]);
-    </script>"""
-    catcher = "<head><script>const errors = []; onerror = message => errors.push(message)</script>"
-    page.write_text(page.read_text().replace("<head>", catcher).replace("</body>", f"{probe}</body>"))
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-    flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={page.parent / 'browser'}"]
-    flags += ["--no-sandbox"] * (os.geteuid() == 0)
-    command = [program("chromium"), *flags, "--dump-dom", page.as_uri()]
-    dom = subprocess.run(command, capture_output=True, text=True).stdout
-    errors, result = json.loads(html.unescape(re.search(r'data-result="([^"]*)"', dom)[1]))
-    assert errors == []
-    return result
+class Page:
+    def __init__(self, source, folder, *options):
+        cli("report", source, *options, "--html", folder / "report.html")
+        self.text = (folder / "report.html").read_text()
+        self.ids = re.findall(r'<\w+[^<>]* id="([^"]+)"', self.text)
+        self.steps = {step["id"]: step for step in self.data("steps")["steps"]}
+
+    def data(self, name):
+        return json.loads(re.search(f'id="{name}-data">(.*?)</script>', self.text)[1])
+
+    def links(self, kind):
+        finding = re.search(rf"<b>{kind}</b>.*?</div>", self.text, re.DOTALL)[0]
+        return {words: place for place, words in re.findall(r'<a href="#([^"]+)">(.*?)</a>', finding)}
+
+    def gaps(self, number):
+        styles, (lane, *_) = self.data("steps")["styles"], self.steps[f"step-{number}"]["lanes"]
+        return [(styles[at]["label"], seconds) for at, _, seconds, _ in lane["bars"] if styles[at]["kind"] == "gap"]
 
 
-def test_links_zoom_search_and_plots_work_and_names_stay_text(tmp_path):
+@pytest.mark.parametrize("group", ["whole_jobs", "roles", "endings", "hangs", "pipelines", "on_device"])
+def test_each_link_of_a_real_run_has_one_place_to_go(tmp_path, group):
+    archives.unpack(group, tmp_path)
+    for run in (tmp_path / "otel-train-runs").iterdir():
+        page = Page(run, tmp_path)
+        assert len(set(page.ids)) == len(page.ids)
+        drawn = {name for name, step in page.steps.items() if "lanes" in step}
+        assert set(re.findall(r'href="#([^"]*)"', page.text)) <= {*page.ids, *drawn}
+        assert not re.search(r'<[^<>]*(src|href)="(?!data:|#)', page.text)
+
+
+def test_it_opens_on_the_ledger_and_the_findings_then_start_up_modules_and_memory(tmp_path):
+    page = Page(archives.LABELLED / "out-of-memory.tar.xz", tmp_path)
+    assert page.ids[:5] == ["ledger", "findings", "startup", "memory", "phases"]
+    assert Page(archives.LABELLED / "finished.tar.xz", tmp_path).ids[2:5] == ["startup", "modules", "phases"]
+    assert list(page.links("crash").values())[:2] == ["memory", "plot-memory"]
+
+
+def test_a_hotspot_leads_to_a_typical_step_and_not_to_a_stall(tmp_path):
     def attributes(step, rank):
-        function = "judge (/a.py:3);fetch (:9)"
-        stacks = f"reward {NAME};own;time.sleep;{function} 300" if rank else f"reward {NAME};own;;{NAME} (/a.py:5) 10"
-        memory = {"train.stacks": stacks, "train.memory.host_bytes": 10**9}
-        return {"rank": memory, f"reward {NAME}": {"train.reward.mean": step / 40}}
+        return {"rank": {"train.stacks": "unexplained;own;;tally (/a.py:3) 300"}}
 
-    phases = records.plus(
-        lambda step, rank: {f"reward {NAME}": 0.3 if rank else 0.01, "data": 2 * (step == 7), "eval": step == 20}
-    )
-    source = records.write(tmp_path / "run.jsonl", phases, steps=40, run_id=NAME, attributes=attributes)
-    page = tmp_path / "report.html"
-    cli("report", source, "--html", page, "--step", "33")
-    assert not re.search(r'<[^<>]*(src|href)="(?!data:|#)', page.read_text())
-    assert "step 33," in page.read_text()
-    assert "overwrite" in cli("report", "--html", source, status=2)
-
-    found = in_browser(
-        page,
-        """
-        const result = {title: document.title, images: document.images.length, findings: one("#findings").innerText};
-        result.broken = shown(".finding a").filter(found => !one(`[id="${found.hash.slice(1)}"]`)).length;
-        result.code = shown(".finding code").map(code => code.textContent);
-        const slow = shown(".finding").find(found => found.innerText.includes("Step 7"));
-        slow.querySelector("a:not([href*=flame])").click();
-        result.timelines = [shown(".timeline").length, shown(".timeline:not([hidden]) .lane").length];
-        result.timelines.push(one("#chosen").selectedOptions[0].text);
-        link("flame graph").click();
-        result.zoomed = shown("#flame-0 .boxes span").map(box => [box.textContent, parseFloat(box.style.width)]);
-        one("#flame-0 input").value = "FETCH";
-        one("#flame-0 input").dispatchEvent(new Event("input"));
-        result.search = [shown(".found").map(box => box.textContent), one("#flame-0 output").textContent];
-        result.excess = shown(`${link("against its peers").hash} .boxes span`).map(box => box.title);
-        result.plots = shown(".u-title").map(title => title.textContent);
-        result.marks = one("#marks").innerText;
-        return result;
-        """,
-    )
-    assert (found["title"], found["images"], found["broken"]) == (f"otel-train: {NAME}", 0, 0)
-    assert "`" not in found["findings"]
-    assert found["code"][:3] == [NAME, "fetch", "time.sleep"]
-    assert found["timelines"][:2] == [1, 2]
-    assert found["timelines"][2].startswith("step 7,")
-    widths = {"step": 100, f"reward {NAME}": 100, "judge (a.py:3)": 97, "fetch (a.py:9)": 97, "time.sleep": 97}
-    assert dict(found["zoomed"]) == pytest.approx(widths | {f"{NAME} (a.py:5)": 3}, abs=1)
-    assert found["search"][0] == ["fetch (a.py:9)"]
-    assert float(found["search"][1].partition("%")[0]) == pytest.approx(100 * 0.145 / 0.72, abs=1.5)
-    assert any(re.match(r"fetch .* (29|30)\d ms more than its peers", title) for title in found["excess"])
-    assert found["plots"] == ["Step time", "Memory, on the fullest rank", "Reward"]
-    assert re.findall("evaluation|finding|restart", found["marks"]) == ["evaluation", "finding"]
+    phases = records.plus(lambda step, rank: {records.NO_SPAN: 0.3, "data": 9 * (step == 7)})
+    source = records.write(tmp_path / "run.jsonl", phases, ranks=1, steps=40, attributes=attributes, device="cpu")
+    page = Page(source, tmp_path)
+    (typical,) = [page.steps[place] for place in page.links("hotspot").values() if place in page.steps]
+    assert typical["seconds"] == pytest.approx(0.67, rel=0.05)
+    assert page.gaps(typical["number"]) == [("tally", pytest.approx(0.3, rel=0.02))]
+    assert page.links("slow_step")["timeline of step 7"] == "step-7"
 
 
-def test_a_long_job_with_a_restart_has_bounded_plots_that_keep_its_slowest_step(tmp_path):
-    phases = records.plus(lambda step, rank: step == 777 and {"data": 5})
+def test_skipped_batches_lead_to_the_step_that_skipped_them(tmp_path):
+    archives.unpack("whole_jobs", tmp_path)
+    page = Page(tmp_path / "otel-train-runs/resumed", tmp_path)
+    assert page.links("startup") == {"ledger": "ledger", "timeline of step 6": "step-6"}
+
+
+@pytest.mark.parametrize(
+    ("sampled", "labels"),
+    [
+        ({"load": 600, "tally": 200}, ["load", "unexplained"]),
+        ({"load": 400, "tally": 400}, ["unexplained", "unexplained"]),
+        ({"load": 800}, ["load", "load"]),
+    ],
+)
+def test_a_gap_is_named_only_for_a_function_that_must_fill_most_of_it(tmp_path, sampled, labels):
+    requests = list(records.requests(lambda *_: {"a": 0.6, "forward": 0.1, records.NO_SPAN: 0.2}, ranks=1, noise=0))
+    stacks = "\n".join(f"unexplained;own;;{function} (/a.py:3) {length}" for function, length in sampled.items())
+    for request in requests:
+        spans = request["resourceSpans"][0]["scopeSpans"][0]["spans"]
+        spans[0]["attributes"] += records.pairs({"train.stacks": stacks, "train.timing": "host"})
+        del spans[1]
+    (tmp_path / "run.jsonl").write_text("\n".join(map(json.dumps, requests)))
+    gaps = Page(tmp_path / "run.jsonl", tmp_path).gaps(5)
+    assert gaps == [(labels[0], pytest.approx(0.6)), (labels[1], pytest.approx(0.2))]
+
+
+def test_a_step_for_which_there_is_no_room_says_how_to_get_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(timeline, "MAX_SPANS", 400)
+    source = records.write(tmp_path / "run.jsonl", records.plus(lambda step, _: {"log": 0.1 * (step == 77)}), steps=100)
+    page = Page(source, tmp_path)
+    drawn = [step["number"] for step in page.steps.values() if "lanes" in step]
+    assert (len(page.steps), len(drawn), 77 in drawn) == (100, 400 // 16, True)
+    absent = next(step for step in page.steps.values() if "lanes" not in step)
+    assert "--step {step}" in page.data("steps")["reasons"][absent["reason"]]
+    assert "lanes" in Page(source, tmp_path, "--step", absent["number"]).steps[absent["id"]]
+
+
+def test_steps_with_one_number_each_open_their_own_timeline(tmp_path):
     for number, start in enumerate((1.8e9, 1.8e9 + 900)):
         launch = {"train.launch.id": f"launch-{number}"}
-        options = {"ranks": 1, "steps": 1200, "start": start, "seed": number, "resource": lambda _, own=launch: own}
+        phases = records.plus(lambda *_, more=number: {"data": more})
+        options = {"ranks": 1, "start": start, "seed": number, "resource": lambda _, own=launch: own}
         records.write(tmp_path / f"{number}.jsonl", phases, **options)
-    cli("report", tmp_path, "--html", tmp_path / "report.html")
-    course = in_browser(tmp_path / "report.html", 'return JSON.parse(one("#course-data").textContent)')
-    assert (len(course["times"]), course["marks"]["restart"]) == (800, [900])
-    assert max(dict(course["charts"][0]["series"])["slowest"]) == pytest.approx(5.37, rel=0.1)
+    page = Page(tmp_path, tmp_path)
+    course = page.data("course")
+    assert (course["breaks"], course["marks"]["restart"]) == ([12], [900])
+    assert [page.steps[name]["seconds"] for name in course["ids"]] == pytest.approx([0.37] * 12 + [1.37] * 12, rel=0.1)
+
+
+def test_a_long_job_has_bounded_plots_whose_points_open_their_slowest_step(tmp_path):
+    folder, _ = long_run(tmp_path / "run", 200_000, lambda numbers, rank: {"data": 30.0 * (numbers == 12_345)})
+    page = Page(folder, tmp_path)
+    course = page.data("course")
+    slowest = dict(course["charts"][0]["series"])["slowest"]
+    assert (len(slowest) <= 5000, len(page.text) < 2e6, course["lasts"][-1]) == (True, True, 200_020)
+    step = page.steps[course["ids"][slowest.index(max(slowest))]]
+    assert (step["number"], step["seconds"]) == (12_345, pytest.approx(30.37, rel=0.01))
+    assert "no detail" in page.data("steps")["reasons"][step["reason"]]
+
+
+@pytest.mark.parametrize(
+    ("values", "top"),
+    [
+        ([20] + [1] * 11, 1),
+        ([1] * 500 + [90] + [1.5] * 500, 1.5),
+        ([1] * 990 + [5] * 10, 5),
+        ([10, 1, 1, 1] * 50, 10),
+        ([3, None, 1], 3),
+        ([-2, -1, -3, -1, -2], -1),
+    ],
+    ids=["a first step", "a spike", "a late slowdown", "cycles", "few", "negative"],
+)
+def test_only_a_spike_is_left_off_the_scale(values, top):
+    assert ceiling(values) == top
+
+
+def test_html_does_not_take_a_record_for_its_file(tmp_path):
+    assert "overwrite" in cli("report", "--html", records.write(tmp_path / "run.jsonl"), status=2)

@@ -19,6 +19,7 @@ from otel_train.phases import phase_named
 from otel_train.record.blame import in_words
 from otel_train.record.pace import is_slow
 
+_AROUND = 10  # Steps to each side.
 _MOVE_IT = "Look at what sets that off in this step. If training need not wait for it, run it in the background."
 _LOOK_AROUND = "No one function stands out. Look at that step's batch, and at what else the host or its disk did then."
 
@@ -41,7 +42,9 @@ def _finding(books: Books, group: Sequence[Entry]) -> Finding:
     entry, number, step = max(group, key=lambda entry: entry.seconds[row]), int(table.numbers[row]), table.steps[row]
     rank, growth, only = entry.process.rank if entry.process else None, float(entry.seconds[row]), np.array([row])
     took = table.seconds[row].sum(axis=1).max()
-    usual = max(took - max(seconds[row], books.ledger.change[row].sum() - books.for_more_work[row]), 0.0)
+    grown = books.ledger.change.sum(axis=1) - books.for_more_work
+    around = np.median(grown[max(row - _AROUND, 0) : row + _AROUND + 1])  # What a drift has added is usual by now.
+    usual = max(took - max(seconds[row], grown[row] - around), 0.0)
     summary = f"Step {number} took {duration(took)} against the usual {duration(usual)}"
     summary += " for its amount of work" if books.for_more_work[row] > usual / 2 else ""
     if entry.part.phase:

@@ -79,7 +79,7 @@ def is_archive(path: Path) -> bool:
     if not path.is_file():
         return False
     try:
-        return zipfile.is_zipfile(path) or tarfile.is_tarfile(path)
+        return zipfile.is_zipfile(path) or next(_of_tar(path), None) is not None  # Zeros alone read as an empty one.
     except (*_DAMAGE, OSError):
         return False
 

@@ -19,6 +19,7 @@ _COLOURS = {
     names.CHECKPOINT: "#a0522d",
     names.COMPILE: "#5b4b9a",
     names.TRACING: "#6a6a6a",
+    names.RESUME: "#b5763f",
     names.GC: "#c23b3b",
     names.WAIT: "#8b93a1",
     names.UNEXPLAINED: "#b9bfc9",

@@ -61,7 +61,9 @@ def with_own_stacks(run: RecordedRun, findings: list[Finding]) -> list[tuple[Fin
 def step_that_shows(run: RecordedRun, finding: Finding) -> JobStep | None:
     """Return the step that the finding names, or else a typical one of those in which it cost time."""
     steps = _steps_of(run, finding)
-    if finding.kind not in _AT_ONE_STEP:
+    if finding.kind == "startup":  # A step has part in that only by skipping batches.
+        steps = [step for step in run.steps if finding.phase == names.RESUME and _seconds_of(finding, step)][-1:]
+    elif finding.kind not in _AT_ONE_STEP:
         if not finding.seconds or finding.phase is None:
             return None
         steps = [step for step in steps if _seconds_of(finding, step) and not step.lacks_detail]
@@ -109,6 +111,8 @@ class Evidence:
         if finding.kind == "crash" and memory and memory.at == "error":
             is_that_error = memory.rank == finding.rank and memory.step == finding.step
             return {"memory": "memory", "plot-memory": "memory over time"} if is_that_error else {}
+        if finding.kind == "startup" and finding.phase == names.RESUME:
+            return _PLACES["housekeeping"]
         if finding.kind in STOPS and finding.phase == names.STARTUP and len(self.report.job.endings) == 1:
             return _PLACES["startup"]
         return _PLACES.get(finding.kind, {})

@@ -21,16 +21,16 @@ _Series = dict[str, list[float | None]]
 
 
 def plots(run: RecordedRun, points: list[Point], findings: list[Finding], steps: Steps) -> dict[str, Any] | None:
-    if not points:
+    if len(points) < 2:
         return None
     attempts, origin = [attempt for attempt in run.job.attempts if len(attempt)], points[0].start
     everyone = [*attempts, *(history for launch in run.launches for history in launch.histories if len(history))]
     starts = np.maximum.accumulate([point.start for point in points])  # Two launches' hosts may differ in their clocks.
     ends = starts + [point.end - point.start for point in points]
 
-    pace: _Series = {"step": [point.mean for point in points]}
+    pace: _Series = {"took": [point.mean for point in points]}
     if any(point.first_step != point.last_step for point in points):
-        pace = {"mean": pace["step"], "slowest": [point.longest for point in points]}
+        pace = {"mean": pace["took"], "slowest": [point.longest for point in points]}
     memory = {name: figures_at(starts, everyone, column, highest=True) for name, column in _MEMORY.items()}
     length, reward = (figures_at(starts, everyone, key, highest=False) for key in (history.LENGTH, history.REWARD))
     charts = [

@@ -14,7 +14,7 @@ class Course {
     this.#plots = this.#data.charts.map(chart => new Plot(this.#data, chart, (from, to) => this.#show(from, to)));
     for (const plot of this.#plots) this.#listenTo(plot);
     this.#slider.oninput = () => this.#goTo(Number(this.#slider.value));
-    this.#slider.onkeydown = event => event.key === "Enter" && this.#open();
+    this.#slider.addEventListener("keydown", event => event.key === "Enter" && this.#open());
     for (const button of all("[data-move]", section)) button.onclick = () => this.#goTo(this.#chosen + Number(button.dataset.move));
     for (const button of all("[data-zoom]", section)) button.onclick = () => this.#zoom(Number(button.dataset.zoom));
     section.querySelector("[data-act]").onclick = () => this.#open();

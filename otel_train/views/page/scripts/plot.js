@@ -75,7 +75,7 @@ class Plot {
       if (across === 0 && right - left >= REACH) return -1;
       const known = this.#chart.series.map(([, values]) => values[index]).filter(value => value !== null);
       const heights = known.map(value => Math.abs(Math.max(this.#plot.valToPos(value, "y"), 0) - y));
-      return Math.hypot(across, Math.min(box.height, ...heights));
+      return across + Math.min(box.height, ...heights) / 4;
     };
     return near.reduce((best, index) => (distance(index) < distance(best) ? index : best), near[0]);
   }
