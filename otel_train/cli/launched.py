@@ -26,6 +26,7 @@ class Candidates:
         if path is None and root is None:
             raise RecordError("OTEL_TRAIN_DIR is off, so name the folder in which the job records.")
         self._path, self._root, self.wanted = path, root, wanted
+        self._name = wanted or str(path or "")
         self.place = path or root
         self._since, self._began = clock.wall_nanoseconds() / 1e9, clock.seconds()
 
@@ -49,6 +50,10 @@ class Candidates:
         """Return the one that began last, of those that are running or have run since we began to look."""
         return max((r for r in found if r.is_live or r.last_alive > self._since), key=lambda r: r.began, default=None)
 
+    def refuse_several(self, runs: list[RunFolder]) -> None:
+        """Raise an error that lists these runs, if several go by the name or the start of an id that was given."""
+        run_folders.pick(self._name, run_folders.names_of(runs))
+
     def newer_than(self, folder: Path) -> Path | None:
         """Return a run that was launched after this one, if that has shown itself soon after we began to look.
 
@@ -65,10 +70,12 @@ def wait_for_run(candidates: Candidates, out: Console) -> Path:
     is_first = True
     while True:
         found, is_exact = candidates.now()
+        candidates.refuse_several([run for run in found if run.is_live])
         if (run := found[0] if is_exact else candidates.current(found)) is not None:
             return run.path
         last = max(found, key=lambda run: run.last_alive).path if found else None
         if last and not out.is_terminal and candidates.is_past_patience:
+            candidates.refuse_several(found)
             out.print(text.plain("No job has started, so this is the report of the last one."))
             return last
         if is_first:

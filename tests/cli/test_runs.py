@@ -79,8 +79,8 @@ def test_many_new_runs_are_listed_from_their_labels_and_each_is_read_once_at_mos
     assert "The spans of 2 runs were not read" in cli("list")
     read = listed("--read")
     assert (quick["is_read"], read["finished"]["is_read"]) == (False, True)
-    for key in ("name", "model", "steps", "ending", "step_median_seconds"):
-        assert quick[key] == pytest.approx(read["finished"][key], rel=0.05)
+    assert all(quick[key] == read["finished"][key] for key in ("name", "model", "steps", "ending"))
+    assert quick["step_median_seconds"] == pytest.approx(read["finished"]["step_median_seconds"])
     monkeypatch.setattr("otel_train.analysis.listing.load", None)
     assert listed("--read") == read
 
@@ -113,7 +113,7 @@ def test_every_command_takes_a_name_or_the_start_of_an_id(runs, tmp_path, endpoi
             assert "20261230-a1" in cli(*command)
         assert "Wrote" in cli("export", "steps.csv", name)
         assert "Sent" in cli("push", name)
-        assert "running" in cli("profile", name, status=1)
+        assert "is not running" in cli("profile", name, status=2)
     for name in ("twice", "20261231"):
         for command in (["report", name], ["clean", name, "--yes"], ["export", "steps.csv", name], ["watch", name]):
             assert "20261231-b2 (twice), 20261231-c3 (twice)" in cli(*command, status=2)

@@ -118,10 +118,12 @@ def test_it_gives_the_steps_done_and_the_time_left_where_the_trainer_knows_them(
     assert lines[0].startswith("6 of 10 steps done, 2.00 s a step, about 8 s left")
 
 
-def test_a_job_that_is_starting_has_been_at_it_for_as_long_as_it_has_run(traced, clock):
-    traced.start(run_id="run")
-    clock.sleep(4)
-    out = Console(width=80)
-    with out.capture() as captured:
-        out.print(live.screen(moment_of(traced.folder / "run"), is_unicode=True))
-    assert re.search(r"before its first step.*rank 0 +starting, for 4", captured.get(), re.DOTALL)
+def test_a_job_that_is_starting_has_been_at_it_for_as_long_as_it_has_run(tmp_path, clock):
+    job = "import time, torch; torch.optim.SGD([torch.ones(1)]); print('on'); time.sleep(600)"
+    with started([sys.executable, "-uc", job], tmp_path, OTEL_TRAIN=1, OTEL_TRAIN_RUN_ID="run") as process:
+        until(lambda: "on" in process.log.read_text().split())
+        clock.advance(7, [process.pid])
+        out = Console(width=80)
+        with out.capture() as captured:
+            out.print(live.screen(moment_of(tmp_path / "otel-train-runs/run"), is_unicode=True))
+    assert re.search(r"before its first step.*rank 0 +starting, for 7", captured.get(), re.DOTALL)

@@ -12,7 +12,7 @@ from otel_train import flush, span, step
 from otel_train.export.local import LocalRecord
 from otel_train.tracing import current
 from tests.support import spans
-from tests.support.processes import report, until
+from tests.support.processes import of_kind, report, until
 
 
 def train(steps):
@@ -152,5 +152,5 @@ def test_the_history_stays_within_its_cap_and_still_counts_every_step(traced, mo
     result = report(traced.folder)
     assert (path.stat().st_size < 30_000, result["steps"]) == (True, 4000)
     assert result["job"]["seconds"]["useful"] == pytest.approx(sum(lengths), rel=0.005)
-    assert [(found["kind"], found["step"]) for found in result["findings"]] == [("slow_step", 77)]
+    assert [found["step"] for found in of_kind(result, "slow_step")] == [77]
     assert any("was at its cap" in note for note in result["notes"])

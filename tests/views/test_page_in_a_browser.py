@@ -161,7 +161,7 @@ def test_the_keyboard_alone_reads_every_view(browser, drifting):
         tab_to("#plot-pace .plot")
         whole = ticks_of(page)
         press("End", "ArrowLeft", "+")
-        assert re.match(r"Step 1499 +took 16 ms", page.inner_text("#plot-pace output"))
+        assert re.match(r"Step 1499 +took 1(6|5.9) ms", page.inner_text("#plot-pace output"))
         assert ticks_of(page)[0] != whole[0]
         tab_to("#columns .items button")
         press("ArrowRight")

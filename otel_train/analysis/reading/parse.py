@@ -54,7 +54,10 @@ def _text(path: Path, raw: io.BufferedReader) -> io.TextIOWrapper:
     stream: Any = gzip.GzipFile(fileobj=raw) if is_gzip else raw
     start = stream.peek(512)
     if _ARCHIVE.match(start):
-        raise ForeignFileError(f"{path} is an archive. Unpack it, and give the folder.")
+        raise ForeignFileError(
+            f"{path} is an archive that is cut off, inside a folder, or neither tar nor zip. "
+            "Unpack it, and give the folder."
+        )
     if is_gzip and size * _BEST_GZIP_RATIO > MAX_UNPACKED_BYTES and _unpacks_past_limit(path):
         raise RecordError(
             f"{path} unpacks to over the limit of {MAX_UNPACKED_BYTES >> 30} GiB. If it is a run, unpack it first."
