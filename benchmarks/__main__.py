@@ -26,7 +26,8 @@ threading.Thread(target=collector.serve_forever, daemon=True).start()
 environment = {name: value for name, value in os.environ.items() if not name.startswith("OTEL_")}
 environment |= {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{collector.server_port}", "OMP_NUM_THREADS": "1"}
 environment |= {"HF_HUB_DISABLE_TELEMETRY": "1"}
-for name in sys.argv[1:] or ("spans", "off", "steps", "device", "counting", "stacks", "memory", "report", "profiles"):
+everything = ("spans", "off", "steps", "device", "counting", "stacks", "memory", "report", "listing", "profiles")
+for name in sys.argv[1:] or everything:
     result = subprocess.run(
         [sys.executable, "-m", f"benchmarks.{name}"], env=environment, stderr=subprocess.PIPE, text=True
     )

@@ -12,7 +12,7 @@ docstrings = [function.__doc__ for _, function in inspect.getmembers(inspect, in
 
 trainer = SFTTrainer(
     model="distilbert/distilgpt2",
-    train_dataset=Dataset.from_dict({"text": docstrings[:48]}),
+    train_dataset=Dataset.from_dict({"text": docstrings}),
     args=SFTConfig(
         output_dir="sft-output",
         run_name=sys.argv[1] if len(sys.argv) > 1 else None,

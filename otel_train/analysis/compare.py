@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 
 from otel_train import names
 from otel_train.analysis.diagnosis.checks import stops
 from otel_train.analysis.model.cycles import alike
-from otel_train.analysis.model.run import RecordedRun
+from otel_train.analysis.model.run import JobStep, RecordedRun
 from otel_train.analysis.reading.parse import RecordError
 from otel_train.analysis.reasons import TOKENS, Difference, Growth, differences, functions_grown, tokens_a_step
 from otel_train.analysis.report import step_order
@@ -143,20 +144,29 @@ def _row(before: RecordedRun, after: RecordedRun, part: Part | None) -> Row:
     tokens = [tokens_a_step(run) for run in runs]
     per_token = None
     if all(tokens):
-        scaled = [(mean / n, error / n) for (mean, error), n in zip(times, tokens, strict=True)]
+        # Where a step's time goes with its tokens, batches of uneven length are no noise in the time for a token.
+        by_tokens = [_estimate(run, part, tokens=n) for run, n in zip(runs, tokens, strict=True)]
+        surer = min(times, by_tokens, key=lambda pair: sum(error for _, error in pair))
+        scaled = [(mean / n, error / n) for (mean, error), n in zip(surer, tokens, strict=True)]
         per_token = _change(scaled, [run.step_seconds / n for run, n in zip(runs, tokens, strict=True)])
     return Row(part.name if part else names.ROOT, per_step, per_token)
 
 
-def _estimate(run: RecordedRun, part: Part | None) -> tuple[float, float]:
+def _estimate(run: RecordedRun, part: Part | None, tokens: float | None = None) -> tuple[float, float]:
     """Return the mean seconds a step of a part or of the whole, and the half-width of their 99% interval.
 
     Steps with the same phases are averaged apart, with the extremes pulled in, so that neither one stray step nor a
-    checkpoint at every tenth passes for noise or for a change.
+    checkpoint at every tenth passes for noise or for a change. Given a mean step's `tokens`, each step's time is first
+    moved to what it would be with that many, at the run's mean pace.
     """
+
+    def spent(step: JobStep) -> float:
+        return step.seconds if part is None else step.parts.get(part, 0.0)
+
+    pace = fmean(map(spent, run.steady)) / tokens if tokens else 0.0
     mean = variance = 0.0
     for steps in alike(run.steady):
-        seconds = [step.seconds if part is None else step.parts.get(part, 0.0) for step in steps]
+        seconds = [spent(step) + (pace * (tokens - step.tokens) if tokens else 0.0) for step in steps]
         ordered, n = np.sort(seconds), len(seconds)
         cut = math.ceil(_TRIMMED * n) if n >= 5 else 0
         values, weight = np.clip(ordered, ordered[cut], ordered[-cut - 1]), n / len(run.steady)

@@ -84,7 +84,7 @@ def differences(before: RecordedRun, after: RecordedRun) -> list[Difference]:
 
 
 def tokens_a_step(run: RecordedRun) -> float:
-    return fmean(sum(rank.total.tokens for rank in step.ranks.values()) for step in run.steady)
+    return fmean(step.tokens for step in run.steady)
 
 
 def _set_up(run: RecordedRun) -> dict[str, object]:

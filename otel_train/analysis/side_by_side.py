@@ -70,8 +70,11 @@ def _memory_of(run: RecordedRun) -> dict[str, float | None]:
     """Return the split of a typical step's peak, and the highest readings. An error's split is of no whole step."""
     figures = memory_figures(run)
     readings = [rank.memory for step in run.measured.steps for rank in step.everyone]
+    on_device, on_host = [reading.peak for reading in readings], [reading.host for reading in readings]
+    if run.launch.device_type == "cpu":  # There the peak is the process's.
+        on_device, on_host = [], on_device + on_host
     return {
         **(figures.by_kind if figures is not None and figures.at == "peak" else {}),
-        "device_peak": max(filter(None, (reading.peak for reading in readings)), default=None),
-        "host_peak": max(filter(None, (reading.host for reading in readings)), default=None),
+        "device_peak": max(filter(None, on_device), default=None),
+        "host_peak": max(filter(None, on_host), default=None),
     }

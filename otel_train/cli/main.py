@@ -194,7 +194,10 @@ def watch(path: Path | None, run_id: str | None) -> None:
 @_FROM
 @_TO
 def export(file: Path, paths: tuple[Path, ...], **chosen: Any) -> None:
-    """Write a run to FILE: .csv for its steps, .json for Perfetto, .folded for speedscope."""
+    """Write a run to a file for another tool.
+
+    FILE is a .csv for its steps, a .json for Perfetto, or a .folded for speedscope.
+    """
     from otel_train.cli.export import check_target, export_run
 
     check_target(file)
@@ -218,7 +221,10 @@ def _percentage(context: click.Context, option: click.Parameter, value: str | No
 )
 @_JSON
 def compare(a: Path, b: Path, fail_above: float | None, as_json: bool) -> None:
-    """Compare run B with run A: phases, ledgers, modules, memory and settings."""
+    """Compare run B with run A.
+
+    It sets their settings, phases, ledgers, modules and memory side by side.
+    """
     before, after = (runs.read(latest(files_of([path]))) for path in (a, b))
     stops = comparing.stops_of(after) if fail_above is not None else []
     if not stops or min(len(before.steady), len(after.steady)) >= comparing.MIN_STEPS:
@@ -235,7 +241,9 @@ def compare(a: Path, b: Path, fail_above: float | None, as_json: bool) -> None:
 
 
 @main.command()
-@click.option("--model", metavar="NAME", help="A model from the Hugging Face Hub or a folder, for the tiny one.")
+@click.option(
+    "--model", metavar="NAME", help="Train this model from the Hugging Face Hub or a folder, and not a tiny one."
+)
 @click.option("--steps", type=click.IntRange(1), help="[default: 12, or 4 with --model]")
 @click.option("--ranks", type=click.IntRange(1), default=1, show_default=True)
 @click.option("--fault", type=click.Choice(["slow-reward"]), help="Plant this in the last rank.")

@@ -16,6 +16,7 @@ from otel_train.views.tables import Table, percent
 from otel_train.views.text import plain, print_table
 
 _MANY_TIMES = 9  # From this growth on, a percentage is hard to read.
+_WIDE_NOISE = 0.1
 _MAX_MODULES = 8
 _PEAKS = {"device_peak": "highest on the device", "host_peak": "highest on the host"}
 _MEMORY_NAMES = {str(kind): name for kind, name in KIND_NAMES.items()} | _PEAKS
@@ -47,7 +48,9 @@ def _verdict(comparison: Comparison) -> Iterator[str]:
     if verdict.significant and verdict.change:
         yield f"B takes {abs(verdict.change):.0%} {'more' if verdict.change > 0 else 'less'} time a {unit}."
     else:
-        yield f"The two runs take the same time a {unit}, within the noise."
+        noise = verdict.noise / verdict.before if verdict.before else 0.0
+        more = " Longer runs would narrow that." if noise > _WIDE_NOISE else ""
+        yield f"Any change in the time a {unit} is within the noise, which is {noise:.0%}.{more}"
     if comparison.moved_alike:
         yield (
             "Every phase moved alike, as on another host or on one whose load has changed. So no change to the job "

@@ -1,6 +1,7 @@
 """Findings and comparisons, on generated runs whose truth is known exactly."""
 
 import json
+import random
 
 import pytest
 
@@ -133,7 +134,7 @@ def test_compare_is_a_gate_that_noise_and_a_larger_batch_do_not_trip(tmp_path):
     base = write(tmp_path / "a.jsonl", attributes=tokens(1000), noise=0.1)
     for seed in range(1, 6):
         again = write(tmp_path / "again.jsonl", attributes=tokens(1000), noise=0.1, seed=seed)
-        assert "the same time a token, within the noise." in cli("compare", base, again, "--fail-above", "0%")
+        assert "time a token is within the noise" in cli("compare", base, again, "--fail-above", "0%")
 
     slower = write(
         tmp_path / "slower.jsonl", plus(lambda *_: {"reward judge": 0.12}), attributes=tokens(1000), noise=0.1
@@ -147,6 +148,19 @@ def test_compare_is_a_gate_that_noise_and_a_larger_batch_do_not_trip(tmp_path):
     doubled = write(tmp_path / "doubled.jsonl", plus(usual), attributes=tokens(2000), noise=0.1)
     step = json.loads(cli("compare", base, doubled, "--json", "--fail-above", "10%"))["step"]
     assert (step["per_step"]["change"], step["per_token"]["change"]) == pytest.approx((1, 0), abs=0.05)
+
+
+def test_batches_of_uneven_length_neither_hide_a_change_in_pace_nor_pass_for_one(tmp_path):
+    def run_with(pace, seed):
+        lengths = random.Random(seed).choices(range(100, 2000), k=21)
+        options = {"steps": 20, "seed": seed, "attributes": lambda step, _: tokens(lengths[step])()}
+        return write(tmp_path / f"{seed}.jsonl", lambda step, _: {"forward": pace * lengths[step]}, **options)
+
+    base = run_with(1e-3, seed=0)
+    for seed in range(1, 6):
+        cli("compare", base, run_with(1e-3, seed), "--fail-above", "0%")
+        change = json.loads(cli("compare", base, run_with(1.2e-3, seed), "--json"))["step"]["per_token"]
+        assert (change["significant"], change["change"]) == (True, pytest.approx(0.2, abs=0.03))
 
 
 def test_compare_gives_a_large_growth_as_a_factor(tmp_path):

@@ -214,6 +214,23 @@ def test_a_job_that_packs_is_not_told_to(result, packing):
 
 
 @pytest.mark.parametrize(
+    ("settings", "advice"),
+    [
+        ({"packing": False, "train_sampling_strategy": "random"}, 'train_sampling_strategy="group_by_length"'),
+        ({"packing": False, "group_by_length": False}, "group_by_length=True"),
+        ({"packing": False, "train_sampling_strategy": "group_by_length"}, "grouped by length already"),
+        ({"train_sampling_strategy": "random"}, None),
+    ],
+)
+def test_grouping_by_length_is_advised_by_its_switch_and_only_where_it_is_off(result, settings, advice):
+    given = {"rank": TRANSFORMERS | {f"train.config.{name}": value for name, value in settings.items()}}
+    given["forward"] = {"train.tokens.real": 500, "train.tokens.padding": 500}
+    (found,) = result(lambda *_: None, attributes=lambda *_: given)["findings"]
+    assert (advice or "like length.") in found["advice"]
+    assert ("The switch is" in found["advice"]) == ("=" in (advice or ""))
+
+
+@pytest.mark.parametrize(
     ("ranks", "given", "line"),
     [
         (2, {}, "No straggler, hang or error."),

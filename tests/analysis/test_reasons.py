@@ -75,7 +75,8 @@ def test_ledgers_modules_and_memory_are_those_of_each_runs_report():
     for side, whole in zip(("before", "after"), map(report, sources), strict=True):
         assert sum(pair[side] for pair in result["ledger"]) == pytest.approx(whole["job"]["wall_seconds"])
         assert {pair["name"] for pair in result["modules"] if pair[side]} == {one["name"] for one in whole["modules"]}
-        assert {pair["name"]: pair[side] for pair in result["memory"]}["device_peak"] == whole["peak_memory_bytes"]
+        peak = "host_peak" if whole["device_type"] == "cpu" else "device_peak"
+        assert {pair["name"]: pair[side] for pair in result["memory"]}[peak] == whole["peak_memory_bytes"]
     shown = cli("compare", *sources)
     assert all(title in shown for title in ("The ledgers of the whole jobs", "Inside the model", "Memory"))
 

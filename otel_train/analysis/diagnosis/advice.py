@@ -45,6 +45,10 @@ _SWITCHES = (
     _Switch(names.CHECKPOINT, (_LIGHTNING,), "Raise ModelCheckpoint's every_n_train_steps or every_n_epochs."),
     _Switch(names.WAIT, (_HF,), "Raise gradient_accumulation_steps."),
     _Switch(names.WAIT, (_LIGHTNING,), "Raise accumulate_grad_batches."),
+    _Switch("grouping", (_HF,), "The switch is group_by_length=True.", "group_by_length"),
+    _Switch(
+        "grouping", (_HF,), 'The switch is train_sampling_strategy="group_by_length".', "train_sampling_strategy", bool
+    ),
     _Switch("packing", (_HF,), "Or set packing=True.", "packing"),
     _Switch("packing", (_LIGHTNING, _PLAIN), "Or pack several into each sequence."),
     _Switch("padding", (_HF,), "Lower pad_to_multiple_of.", "pad_to_multiple_of", bool),
@@ -102,9 +106,14 @@ _BY_FRAME = (
 )
 
 
+def settings_of(run: RecordedRun) -> dict[str, object]:
+    """Return the trainer's recorded settings, by their own names."""
+    return {key.removeprefix(names.CONFIG_PREFIX): value for key, value in run.measured.facts.about.items()}
+
+
 def with_switches(run: RecordedRun, topic: str, advice: str = "") -> str:
     """Return the advice, followed by each switch on this topic that the trainer in use has, and that is not yet set."""
-    settings = {key.removeprefix(names.CONFIG_PREFIX): value for key, value in run.measured.facts.about.items()}
+    settings = settings_of(run)
     trainer = next((key for key in (_HF, _LIGHTNING) if key in settings), _PLAIN)
     fitting = [switch for switch in _SWITCHES if switch.topic == topic and trainer in switch.trainers]
     words = [switch.words for switch in fitting if not switch.setting or switch.applies(settings.get(switch.setting))]

@@ -97,6 +97,10 @@ class JobStep:
         return sum(seconds for part, seconds in self.parts.items() if part.phase == phase)
 
     @property
+    def tokens(self) -> float:
+        return sum(rank.total.tokens for rank in self.ranks.values())
+
+    @property
     def everyone(self) -> list[RankStep]:
         return [*self.ranks.values(), *self.served.values()]
 
