@@ -1,7 +1,7 @@
 """One line for each of many runs. The fields of an entry are the keys of `list --json`.
 
-A run's state files give nearly all of its entry. Its first finding takes a reading of its spans, which is done once,
-and kept in a file beside the runs.
+A run's state files give nearly all of its entry. Its first finding takes a reading of its spans. Once a run is over,
+its entry is kept in a file beside the runs.
 """
 
 import contextlib
@@ -45,6 +45,7 @@ class Listing:
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / CACHE
+        self.has_news = False  # Whether it has entries that the file lacks.
         try:
             self._kept = msgspec.json.decode(self._path.read_bytes(), type=dict[str, Entry])
         except (OSError, ValueError):
@@ -52,8 +53,11 @@ class Listing:
 
     def entry(self, run: RunFolder) -> Entry:
         """Return the run's entry, without reading any spans."""
-        if (kept := self._kept.get(_fingerprint(run))) is None:
-            return _from_states(run)
+        key = _fingerprint(run)
+        if (kept := self._kept.get(key)) is None:
+            kept = _from_states(run)
+            if kept.ending not in ("running", "unknown"):
+                self._kept[key], self.has_news = kept, True
         return msgspec.structs.replace(kept, run_id=run.id, path=str(run.path))
 
     def read(self, run: RunFolder) -> Entry:
@@ -70,7 +74,7 @@ class Listing:
         if found.findings:
             entry.finding, entry.summary = found.findings[0].kind, found.findings[0].summary
         if not run.is_live and entry.ending != "running":
-            self._kept[_fingerprint(run)] = entry
+            self._kept[_fingerprint(run)], self.has_news = entry, True
         return entry
 
     def save(self, runs: list[RunFolder]) -> None:

@@ -22,14 +22,14 @@ def entries_of(paths: Sequence[Path], *, reads_all: bool) -> list[Entry]:
     listings = {folder: Listing(folder) for folder in {run.path.parent for run in runs}}
     entries = {run: listings[run.path.parent].entry(run) for run in runs}
     unread = [run for run, entry in entries.items() if not entry.is_read and (reads_all or entry.ending != "running")]
-    if unread and (reads_all or len(unread) <= MOST_READ):
-        try:
-            out = text.console(stderr=True)
-            for run in track(unread, "Reading", console=out, transient=True, disable=not out.is_terminal):
-                entries[run] = listings[run.path.parent].read(run)
-        finally:  # Ctrl-C does not lose what has been read.
-            for folder in {run.path.parent for run in unread}:
-                listings[folder].save(runs_in(folder))
+    to_read = unread if reads_all or len(unread) <= MOST_READ else []
+    try:
+        out = text.console(stderr=True)
+        for run in track(to_read, "Reading", console=out, transient=True, disable=not (to_read and out.is_terminal)):
+            entries[run] = listings[run.path.parent].read(run)
+    finally:  # Ctrl-C does not lose what has been read.
+        for folder in (folder for folder, kept in listings.items() if kept.has_news):
+            listings[folder].save(runs_in(folder))
     return sorted(entries.values(), key=lambda entry: (entry.started, entry.run_id))
 
 

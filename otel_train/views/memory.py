@@ -36,7 +36,8 @@ def facts(report: Report) -> Iterator[str]:
     memory = report.memory
     if memory is None or memory.highest_bytes is None:
         if report.peak_memory_bytes:
-            yield f"Peak {'host' if report.device_type == 'cpu' else 'device'} memory: {report.peak_memory_bytes / 2**30:,.2f} GiB."
+            whose = "host" if report.device_type == "cpu" else "device"
+            yield f"Peak {whose} memory: {report.peak_memory_bytes / 2**30:,.2f} GiB."
         return
     headroom = "" if memory.headroom_bytes is None else f", which leaves {in_units(memory.headroom_bytes)}"
     yield f"The highest peak of device memory in a step is {in_units(memory.highest_bytes)}{headroom}."

@@ -8,6 +8,7 @@ import tarfile
 import pytest
 
 import otel_train
+from otel_train.analysis.listing import CACHE
 from otel_train.cli import list as listing
 from tests.recorded import archives
 from tests.support import tiny
@@ -166,7 +167,8 @@ def test_clean_leaves_every_file_that_is_not_ours(runs, record, tmp_path):
     (runs / "link").symlink_to(elsewhere)
     before = set(elsewhere.rglob("*"))
     assert "not ours" in cli("clean", "--yes")
-    assert {path for path in runs.rglob("*") if path.is_file() and "link" not in path.parts} == set(theirs)
+    left = {path for path in runs.rglob("*") if path.is_file() and "link" not in path.parts}
+    assert left - {runs / CACHE} == set(theirs)
     assert set(elsewhere.rglob("*")) == before
 
 
