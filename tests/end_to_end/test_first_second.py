@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -151,6 +152,21 @@ def test_one_rank_preparing_data_for_the_others_is_no_hang_and_is_the_largest_st
     assert root.one("startup rank 1").one("startup first_collective").seconds == pytest.approx(20, abs=0.5)
     assert root.one("startup prepare_data")["train.startup.call"] == "datasets.map"
     assert len(root.find("startup rendezvous")) == 2
+
+
+def test_a_resumed_jobs_start_up_and_its_largest_stage_are_both_of_all_launches(tmp_path, clock):
+    (tmp_path / "train.py").write_text(
+        "import datasets, torch\nfrom tests.jobs import sleep\n"
+        "def tokenize(row):\n    sleep(20)\n"
+        "datasets.Dataset.from_dict({'a': [1]}).map(tokenize)\n"
+        "model = torch.nn.Linear(2, 2)\noptimizer = torch.optim.SGD(model.parameters())\n"
+        "for _ in range(3):\n    model(torch.ones(2)).sum().backward()\n    sleep(0.1)\n    optimizer.step()\n"
+    )
+    for _ in range(2):
+        run([sys.executable, "train.py"], tmp_path, OTEL_TRAIN=1, OTEL_TRAIN_RUN_ID="twice")
+        clock.advance(60)
+    (found,) = of_kind(report(tmp_path / "otel-train-runs"), "startup")
+    assert re.match(r"40.0 s .* over 2 starts, with 40.0 s spent preparing data", found["summary"])
 
 
 @pytest.mark.parametrize("how", ["cut short", "out of memory", "killed", "keyboard"])
