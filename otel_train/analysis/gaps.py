@@ -1,9 +1,11 @@
 """Finds the stretches of a rank's step that no span covers, and the function that fills each.
 
 A sample has no time of its own. So a function is named only where its share of all the gaps is so large that it must
-fill most of this one, wherever the rest of it fell.
+fill most of this one, wherever the rest of it fell. A step whose gaps are too short for samples of its own goes by
+those of its process's steps whose gaps are about as long.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -19,6 +21,8 @@ from otel_train.record.summary import RankStep
 _LEAST_SHARE = 0.005  # Of the step.
 _SAMPLED = 2 * stacks.SAMPLE_SECONDS  # From this length on, a step's own samples say what filled its gaps.
 _LEAST_EVIDENCE = 5 * stacks.SAMPLE_SECONDS
+
+_Likeness = tuple[Process, int, int]
 
 
 class Gap(NamedTuple):
@@ -42,11 +46,11 @@ class Gaps:
 
     def __init__(self, run: RecordedRun) -> None:
         self._run = run
-        self._short: defaultdict[tuple[Process, int], list[RankStep]] = defaultdict(list)
+        self._short: defaultdict[_Likeness, list[RankStep]] = defaultdict(list)
         for rank in (rank for step in run.steps if not step.warm_up for rank in step.ranks.values()):
             if _uncovered(rank) < _SAMPLED and not rank.lacks_detail:
-                self._short[rank.process, rank.training].append(rank)
-        self._usual: dict[tuple[Process, int], _Filler] = {}
+                self._short[_likeness(rank)].append(rank)
+        self._usual: dict[_Likeness, _Filler] = {}
 
     def of(self, rank: RankStep, spans: list[SpanData]) -> list[Gap]:
         """Return the gaps between a rank's spans. It has none if it served calls, or sent a summary for its spans."""
@@ -56,7 +60,7 @@ class Gaps:
         whole = sum(seconds for _, seconds in stretches)
         is_usual = _uncovered(rank) < _SAMPLED and not rank.lacks_detail
         filler = self._usual_filler(rank) if is_usual else self._filler([rank], 0.0)
-        elsewhere = (1 - filler.share) * whole
+        elsewhere = max((1 - filler.share) * whole, 0.0 if is_usual else stacks.SAMPLE_SECONDS)
         return [
             Gap(start, seconds, filler.cause if seconds > 2 * elsewhere else None, is_usual)
             for start, seconds in stretches
@@ -64,7 +68,7 @@ class Gaps:
         ]
 
     def _usual_filler(self, rank: RankStep) -> _Filler:
-        if (key := (rank.process, rank.training)) not in self._usual:
+        if (key := _likeness(rank)) not in self._usual:
             self._usual[key] = self._filler(self._short[key], _LEAST_EVIDENCE)
         return self._usual[key]
 
@@ -78,6 +82,11 @@ class Gaps:
 
 def _uncovered(rank: RankStep) -> float:
     return rank.parts.get(UNEXPLAINED, 0.0)
+
+
+def _likeness(rank: RankStep) -> _Likeness:
+    """Return a key that a process's steps share if their gaps come to the same power of two of seconds."""
+    return rank.process, rank.training, math.frexp(_uncovered(rank))[1]
 
 
 def _between(spans: Iterable[SpanData], rank: RankStep) -> Iterator[tuple[float, float]]:

@@ -41,6 +41,8 @@ def export_run(target: Path, files: Files, choice: Choice) -> None:
     for note in dict.fromkeys(note for one in job for note in one.run.notes):
         click.echo(printable(note), err=True)
     which = f", with the job's runs {', '.join(one.run.id for one in job)}" if len(job) > 1 else ""
+    if left_out := {attempt.process.run for attempt in run.job.attempts} - {one.run.id for one in job}:
+        which = f". The chosen steps are of run {run.id}, without the job's {', '.join(sorted(left_out))}"
     click.echo(printable(f"Wrote {target}{which}"))
 
 

@@ -35,11 +35,11 @@ class Candidates:
         return clock.seconds() - self._began > START_PATIENCE
 
     def now(self) -> tuple[list[RunFolder], bool]:
-        """Return them, and whether the arguments give one run's folder or its whole id."""
+        """Return them, and whether the arguments give one run's own folder."""
         found, wanted = run_folders.runs_in(self._path) if self._path else [], self.wanted
         if not found and self._root is not None:
             found, wanted = run_folders.runs_in(self._root), str(self._path) if self._path else wanted
-        if exact := [run for run in found if run.path == self._path or run.id == wanted]:
+        if exact := [run for run in found if run.path == self._path]:
             return exact, True
         if wanted is not None:
             chosen = set(run_folders.matches(wanted, run_folders.names_of(found)))

@@ -8,6 +8,7 @@ from rich.progress import track
 
 from otel_train.analysis.diagnosis.finding import count, size
 from otel_train.analysis.listing import Entry, Listing
+from otel_train.analysis.reading.archives import Unpacked, is_archive
 from otel_train.analysis.reading.opening import runs_of
 from otel_train.analysis.reading.run_folders import runs_in
 from otel_train.text import printable
@@ -18,7 +19,8 @@ MOST_READ = 25  # If more runs than this are new, reading them all would keep th
 
 def entries_of(paths: Sequence[Path], *, reads_all: bool) -> list[Entry]:
     """Return the runs' entries, oldest first. Read those that are over and have not been read yet."""
-    runs = runs_of(paths)
+    archives = {path: Unpacked(path) for path in paths if is_archive(path)}
+    runs = runs_of([archives[path].folder if path in archives else path for path in paths])
     listings = {folder: Listing(folder) for folder in {run.path.parent for run in runs}}
     entries = {run: listings[run.path.parent].entry(run) for run in runs}
     unread = [run for run, entry in entries.items() if not entry.is_read and (reads_all or entry.ending != "running")]
@@ -30,6 +32,9 @@ def entries_of(paths: Sequence[Path], *, reads_all: bool) -> list[Entry]:
     finally:  # Ctrl-C does not lose what has been read.
         for folder in (folder for folder, kept in listings.items() if kept.has_news):
             listings[folder].save(runs_in(folder))
+    for path, unpacked in archives.items():
+        for run in (run for run in runs if run.path.parent == unpacked.folder):
+            entries[run].path = str(path)
     return sorted(entries.values(), key=lambda entry: (entry.started, entry.run_id))
 
 

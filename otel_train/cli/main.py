@@ -94,6 +94,8 @@ def report(paths: tuple[Path, ...], as_json: bool, html: Path | None, steps: tup
             raise click.UsageError(f"--html would overwrite {html}. To report on it, put it before --html.")
         if named_by(html):
             raise click.UsageError(f"{html} is a run, and --html takes a file. Try `otel-train report {html} --html`.")
+    if steps and html is None:
+        click.echo("--step is for the page, so add --html. --from and --to choose the report's steps.", err=True)
     if any(map(is_profile, paths)):
         _report_on_profile(paths, as_json, html, has_choices=bool(steps) or any(v is not None for v in chosen.values()))
         return
@@ -137,7 +139,7 @@ def _report_on_profile(paths: tuple[Path, ...], as_json: bool, html: Path | None
 def list_(paths: tuple[Path, ...], reads_all: bool, as_json: bool) -> None:
     """List the runs, with how each ended and its first finding.
 
-    A path is a folder of runs, a name, or the start of an id. The default is OTEL_TRAIN_DIR.
+    A path is a folder or an archive of runs, a name, or the start of an id. The default is OTEL_TRAIN_DIR.
     """
     from otel_train.cli.list import entries_of, print_entries
 

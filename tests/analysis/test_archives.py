@@ -1,6 +1,7 @@
 """A colleague's archive of a run."""
 
 import io
+import json
 import shutil
 import tarfile
 import tempfile
@@ -66,11 +67,24 @@ def test_each_nodes_part_of_a_run_comes_together(tmp_path):
     assert report(zip_of(tmp_path / "nodes.zip", files)) == report(RUN)
 
 
+def test_a_whole_project_gives_its_runs_by_their_ids_and_nothing_else(tmp_path):
+    with tarfile.open(LABELLED / "finished.tar.xz") as archive:
+        other = {f"b/run/{one.name.partition('/')[2]}": archive.extractfile(one).read() for one in archive}
+    strays = {"wandb/run.json": b"{}", "output/demo/completions.jsonl": b'{"text": 1}\n'}
+    project = tar_of(tmp_path / "project.tgz", files_of_run("a/run/") | other | strays)
+    assert report(project, "--run", "demo") == report(RUN)
+    entries = json.loads(cli("list", project, "--json"))
+    assert [(one["run_id"], one["steps"], one["path"]) for one in entries] == [
+        ("demo", 6, str(project)),
+        ("finished", 12, str(project)),
+    ]
+
+
 def test_a_history_and_a_collectors_file_are_read_too(tmp_path):
     archive = shutil.make_archive(tmp_path / "long", "gztar", ROOT / "tests/data/format-1-history")
     assert [row["step"] for row in otel_train.read(archive).steps] == list(range(1, 301))
     source = records.write(tmp_path / "traces.jsonl")
-    assert report(zip_of(tmp_path / "traces.zip", {"out/traces.jsonl": source.read_bytes()})) == report(source)
+    assert report(zip_of(tmp_path / "traces.zip", {"out/traces.json": source.read_bytes()})) == report(source)
 
 
 def test_no_member_is_written_outside_the_scratch_folder(tmp_path):

@@ -38,7 +38,7 @@ def test_a_stall_among_short_steps_keeps_its_length(tmp_path, sampled_ms):
     assert re.search(r"upload \(a.py:7\) > time.sleep .* 900 ms", cli("report", source))
     assert folded(source)["work;upload (a.py:7);time.sleep"] == 900
     cli("report", source, "--html", tmp_path / "page.html")
-    assert re.search(r'title="upload \(a.py:7\): [^"]*, 900 ms in all"', (tmp_path / "page.html").read_text())
+    assert re.search(r'aria-label="upload \(a.py:7\): [^"]*, 900 ms in all"', (tmp_path / "page.html").read_text())
 
 
 def test_time_that_no_sample_covers_stays_with_the_phase_and_is_said(tmp_path):

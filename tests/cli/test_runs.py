@@ -193,3 +193,21 @@ def test_a_report_that_goes_to_a_file_has_no_padding(runs):
     unpack_labelled(runs)
     for output in (cli("report", "out-of-memory"), cli("compare", "finished", "finished"), cli("list")):
         assert [line for line in output.splitlines() if line != line.rstrip()] == []
+
+
+def test_one_runs_id_is_not_taken_for_the_start_of_anothers(runs, record):
+    for run_id in ("exp10", "base-fixed", "20261231-043902-b809e9"):
+        record(run_id)
+    assert "There is no exp1" in cli("report", "exp1", status=2)
+    assert report("base")["run_id"] == "base-fixed"
+    assert "give that whole id" in cli("clean", "base", "--yes", status=2)
+    cli("clean", "20261231-04", "--yes")
+    assert list(listed()) == ["exp10", "base-fixed"]
+
+
+def test_a_job_that_is_kept_keeps_its_earlier_launches(runs, tmp_path):
+    archives.unpack("whole_jobs", tmp_path)
+    before = report("resumed")["job"]
+    assert "Keeping killed: it is an earlier launch of resumed" in cli("clean", "--keep", "5", "--yes")
+    assert report("resumed")["job"] == before
+    assert "without the job's killed" in cli("export", "steps.csv", "resumed", "--from", "1")

@@ -96,7 +96,9 @@ def test_with_no_terminal_it_gives_up_waiting_and_reports_on_the_last_run(traced
         pass
     traced()
     clock.sleep(1)
-    assert re.match(r"Waiting for a run.*No job has started.*1 step", cli("watch", traced.folder), re.DOTALL)
+    (run,) = traced.folder.iterdir()
+    for chosen in ([], ["--run", run.name]):  # A job may be about to start again under the same id.
+        assert re.match(r"Waiting for .*No job has started.*1 step", cli("watch", traced.folder, *chosen), re.DOTALL)
 
 
 def moment_of(folder):

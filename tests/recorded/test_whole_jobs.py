@@ -62,3 +62,10 @@ def test_verls_slowest_sample_is_among_those_that_keep_their_spans(recorded):
     samples = spans.read(recorded("roles/verl")).named("step")[2].find("sample")
     slowest = max(samples, key=lambda sample: sample.seconds)
     assert slowest.outline == ["generate turn", "tool look_up", "generate turn", "reward grade"]
+
+
+@pytest.mark.parametrize("name", ["killed", "resumed"])
+def test_the_ledger_has_all_the_steps_that_were_redone_whichever_run_is_opened(recorded, name):
+    result = report(recorded(f"whole_jobs/{name}"))
+    redone = sum(line["seconds"] for line in result["ledger"] if line["phase"] == "redone")
+    assert redone == pytest.approx(result["job"]["seconds"]["redone"])

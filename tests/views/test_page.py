@@ -89,6 +89,34 @@ def test_a_gap_is_named_only_for_a_function_that_must_fill_most_of_it(tmp_path, 
     assert gaps == [(labels[0], pytest.approx(0.6)), (labels[1], pytest.approx(0.2))]
 
 
+def test_a_gap_is_not_named_for_what_fills_other_steps_or_for_a_stall_beside_it(tmp_path):
+    def in_each(step):
+        return {"tidy": 0.004} | ({"write": 0.03} if step % 50 == 0 else {"upload": 0.9} if step == 77 else {})
+
+    def attributes(step, rank):
+        lines = (f"unexplained;own;;{name} (/a.py:3) {1e3 * seconds:.0f}" for name, seconds in in_each(step).items())
+        return {"rank": {"train.stacks": "\n".join(lines)}}
+
+    def phases(step, rank):
+        return {"a": 0.004, "forward": 0.01, records.NO_SPAN: sum(in_each(step).values()) - 0.004}
+
+    requests = list(records.requests(phases, ranks=1, steps=200, noise=0, attributes=attributes, device="cpu"))
+    for request in requests:
+        del request["resourceSpans"][0]["scopeSpans"][0]["spans"][1]
+    (tmp_path / "run.jsonl").write_text("\n".join(map(json.dumps, requests)))
+    page = Page(tmp_path / "run.jsonl", tmp_path)
+    labels = {step: [label for label, _ in page.gaps(step)] for step in (10, 77, 100)}
+    assert (labels[10], labels[77][-1], "tidy" in labels[100]) == (["tidy"], "upload", False)
+
+
+def test_a_plain_loops_evaluation_is_drawn_as_that(tmp_path):
+    archives.unpack("loops", tmp_path)
+    page = Page(tmp_path / "otel-train-runs/frequent_evaluation", tmp_path)
+    (step,) = [page.steps[place] for place in page.links("housekeeping").values() if place in page.steps]
+    styles = page.data("steps")["styles"]
+    assert "eval: forward" in {styles[at]["label"] for at, *_ in step["lanes"][0]["bars"]}
+
+
 def test_a_step_for_which_there_is_no_room_says_how_to_get_it(tmp_path, monkeypatch):
     monkeypatch.setattr(timeline, "MAX_SPANS", 400)
     source = records.write(tmp_path / "run.jsonl", records.plus(lambda step, _: {"log": 0.1 * (step == 77)}), steps=100)

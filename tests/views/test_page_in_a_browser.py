@@ -86,10 +86,12 @@ def test_a_slow_steps_links_lead_to_that_step_and_back(browser, drifting):
         assert page.inner_text(".flame:focus h2") == "Flame graph of step 940"
         assert shown_boxes(page)["upload (a.py:19)"] == pytest.approx(99, abs=1)
 
-        page.go_back()
         follow(page, "drift", "timeline")
+        page.go_back()
+        page.wait_for_function("scrollY === 0 && document.activeElement.matches('.links a')")
+        page.go_forward()
         assert int(open_step(page).split()[-1]) > 1350
-        assert "in steps like this mostly in summarise" in page.inner_text("#step output")
+        assert "steps like this have most samples in summarise" in page.inner_text("#step output")
 
 
 def test_a_click_on_the_spike_or_on_the_tallest_column_opens_the_slow_step(browser, drifting):
@@ -194,6 +196,8 @@ def test_a_finger_alone_reads_every_view(browser, drifting):
         assert page.inner_text("#plot-pace output").startswith("Step 941")
         page.get_by_label("Next column").tap()
         assert page.inner_text("#columns output").startswith("Steps 11 to 20")
+        page.touchscreen.tap(*place_in(page.locator("#columns .spike"), 3, 0.05))
+        assert open_step(page) == "Timeline of step 940"
         page.locator("#flame-0 .items button", has_text="summarise").tap()
         assert page.inner_text("#flame-0 .reader output").startswith("summarise (a.py:15): 7.0 ms")
 
@@ -260,5 +264,7 @@ def test_names_stay_text_and_a_straggler_is_set_against_its_peers(browser, tmp_p
         follow(page, "straggler", "against its peers")
         page.locator(".flame:focus .items button", has_text="fetch").hover()
         assert re.search(r"(29|30)\d ms more than its peers", page.inner_text(".flame:focus .reader output"))
+        follow(page, "straggler", "timeline")
+        assert re.match(r"rank 1, \d+ ms: reward", page.inner_text("#step output"))
         follow(page, "straggler", "ranks")
         assert is_in_view(page.locator("#ranks-0 h2"))

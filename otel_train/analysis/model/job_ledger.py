@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from otel_train import names
-from otel_train.analysis.model.job import USEFUL, Job
+from otel_train.analysis.model.job import REDONE, USEFUL, Job
 from otel_train.analysis.model.ledger import LEVEL, OUTSIDE, Ledger
 from otel_train.analysis.model.remote_calls import IDLE
 from otel_train.analysis.model.step_history import Array, StepHistory
@@ -60,6 +60,7 @@ def _of_attempt(job: Job, index: int, ledgers: Sequence[Ledger]) -> _Lines:
     """Yield the time of one attempt's steps. It goes by the lead rank's clock, so a ledger's lines are scaled to it."""
     attempt, accounts = job.attempts[index], dict(job.accounts_of_steps(index))
     is_measured = np.isin(attempt[START], ledgers[0].table.covered if ledgers else [])
+    is_measured &= accounts[REDONE] <= 0  # That is so whichever of the job's launches is measured.
     useful = accounts.pop(USEFUL) * ~is_measured
     yield from ((_outside(account), float(seconds @ ~is_measured)) for account, seconds in accounts.items())
 

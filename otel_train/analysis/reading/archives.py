@@ -1,12 +1,14 @@
 """Unpacks the runs in a tar or zip file into a scratch folder.
 
-No path in an archive is trusted. Only plain files are taken, and each goes by its own name into a folder that has its
-parent's name. So the result is a folder of runs, in which several nodes' parts of one run have come together.
+No path in an archive is trusted. Only plain files are taken, and each of its folders gets a number for a path.
+The runs among those are then moved to a folder of runs, where several nodes' parts of one run come together.
 """
 
 import contextlib
+import json
 import lzma
 import os
+import re
 import shutil
 import tarfile
 import tempfile
@@ -20,11 +22,13 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from otel_train.analysis.reading.parse import RecordError
+from otel_train.analysis.reading.run_folders import RunFolder
 from otel_train.record import layout
 
 MAX_BYTES = 4 * 2**30
 MAX_MEMBERS = 200_000
 
+_PLAIN_NAME = re.compile(r"\w[\w.+=@-]*")
 # A zip file that is encrypted, or packed by a method that Python lacks, raises a kind of RuntimeError.
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError, RuntimeError, ValueError)
 
@@ -42,10 +46,12 @@ class Unpacked:
     """An archive's runs in a scratch folder, which is removed when this object is."""
 
     def __init__(self, archive: Path) -> None:
-        self.archive, self.folder = archive, Path(tempfile.mkdtemp(prefix="otel-train-"))
-        remove = weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
+        self.archive, self._scratch = archive, Path(tempfile.mkdtemp(prefix="otel-train-"))
+        self.folder = self._scratch / "runs" / archive.name  # It has the runs.
+        self.others: list[Path] = []  # Where it has none, these are its folders that may have a Collector's files.
+        remove = weakref.finalize(self, shutil.rmtree, self._scratch, ignore_errors=True)
         try:
-            self._unpack()
+            self._sort_out(self._unpack())
         except RecordError:
             remove()
             raise
@@ -53,26 +59,52 @@ class Unpacked:
             remove()
             raise RecordError(f"Cannot unpack {archive}, which may be cut off or damaged: {error}") from None
 
-    def _unpack(self) -> None:
+    def _unpack(self) -> dict[Path, str]:
+        """Write the files that may be part of a record. Return their folders, each with its name in the archive."""
         members = _of_zip(self.archive) if zipfile.is_zipfile(self.archive) else _of_tar(self.archive)
+        folders: dict[tuple[str, ...], Path] = {}
         for member in _within_limits(self.archive, members):
-            if member.open and (target := self._place_of(member.name)) and (source := member.open()):
+            parent, name = _split(member.name)
+            if member.open and _may_be_of_a_record(name) and (source := member.open()):
+                target = folders.setdefault(parent, self._scratch / str(len(folders)) / self.archive.name) / name
                 target.parent.mkdir(parents=True, exist_ok=True)
                 with source, target.open("wb") as file:
                     shutil.copyfileobj(source, file)
                 with contextlib.suppress(OverflowError):
                     os.utime(target, (member.modified, member.modified))  # The newest run is told by that.
-        if not any(self.folder.iterdir()):
-            raise RecordError(f"{self.archive} has no run in it, and no .jsonl file of a Collector's.")
+        return {folder: parent[-1] if parent else "run" for parent, folder in folders.items()}
 
-    def _place_of(self, name: str) -> Path | None:
-        """Return where a member goes, or None if it is no part of a record."""
-        parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".", "..")]
-        inside = 2 if parts[-2:-1] == [layout.PROFILES] and layout.is_ours("/".join(parts[-2:])) else 1
-        own = "/".join(parts[-inside:])
-        if not layout.is_ours(own) and (own.startswith("._") or not own.endswith((".jsonl", ".jsonl.gz"))):
-            return None
-        return self.folder / (parts[-inside - 1] if len(parts) > inside else "run") / own
+    def _sort_out(self, folders: dict[Path, str]) -> None:
+        self.folder.mkdir(parents=True)
+        for folder, name in folders.items():
+            if (run := RunFolder(folder)).is_ours:
+                target = self.folder / (_run_id_in(folder) or name)
+                for file in run.own_files:
+                    os.renames(folder / file, target / file)
+            elif not (folder / layout.MANIFEST).exists():
+                self.others.append(folder)
+        if not any(self.folder.iterdir()) and not self.others:
+            raise RecordError(f"{self.archive} has no run in it, and no file of a Collector's.")
+
+
+def _split(member: str) -> tuple[tuple[str, ...], str]:
+    """Return the path of the folder that a member belongs to, and its name there. A profile belongs to its run."""
+    parts = tuple(part for part in member.replace("\\", "/").split("/") if part not in ("", ".", ".."))
+    inside = 2 if layout.is_ours("/".join(parts[-2:])) else 1
+    return parts[:-inside], "/".join(parts[-inside:])
+
+
+def _may_be_of_a_record(name: str) -> bool:
+    is_json = name.removesuffix(".gz").endswith((".jsonl", ".json")) and not name.startswith("._")
+    return is_json or layout.is_ours(name)
+
+
+def _run_id_in(folder: Path) -> str | None:
+    """Return the id in a run's manifest, if that has one which can be a folder's name."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+        run_id: str = json.loads((folder / layout.MANIFEST).read_bytes())["run_id"]
+        return run_id if _PLAIN_NAME.fullmatch(run_id) else None
+    return None
 
 
 def is_archive(path: Path) -> bool:

@@ -124,7 +124,7 @@ def _unpacked(path: Path, files: Files, wanted: str | None) -> list[Path]:
     if len(runs) > 1 and wanted is None:
         choices = run_folders.in_words(run_folders.names_of(runs))
         files.notes.append(f"{path.name} has several runs, and this is the newest. Choose with --run: {choices}.")
-    return [unpacked.folder] if runs else sorted(unpacked.folder.iterdir())
+    return [unpacked.folder] if runs else sorted(unpacked.folder.iterdir()) or unpacked.others
 
 
 def _run_id_in_spans(files: Files, wanted: str) -> str:

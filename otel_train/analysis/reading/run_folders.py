@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import json
 import os
+import re
 import zlib
 from collections.abc import Mapping
 from functools import cached_property
@@ -16,6 +17,7 @@ from otel_train.record import layout, state
 from otel_train.record.label import Label
 from otel_train.record.state import RankState
 
+_GENERATED = re.compile(r"(\d{8}-\d{6}|^job)-[0-9a-f]{4,}$")
 _MAX_CHOICES = 12
 _SEGMENT_BYTES = 4 * 2**20  # More than a segment holds.
 
@@ -119,7 +121,18 @@ def matches(wanted: str, known: Mapping[str, str | None]) -> list[str]:
     if wanted in known:
         return [wanted]
     named = [run_id for run_id, name in known.items() if name == wanted]
-    return named or [run_id for run_id in known if wanted and run_id.startswith(wanted)]
+    return named or [run_id for run_id in known if _is_start_of(run_id, wanted)]
+
+
+def is_generated(run_id: str) -> bool:
+    """Return whether we made the id. The start of one that a user chose may be another run's whole id."""
+    return _GENERATED.search(run_id) is not None
+
+
+def _is_start_of(run_id: str, wanted: str) -> bool:
+    """Return whether the id starts with this. `exp1` is not the start of `exp10`, which is another number."""
+    splits_number = wanted[-1:].isdigit() and run_id[len(wanted) :][:1].isdigit()
+    return bool(wanted) and run_id.startswith(wanted) and (is_generated(run_id) or not splits_number)
 
 
 def pick(wanted: str, known: Mapping[str, str | None]) -> str | None:

@@ -19,6 +19,7 @@ class _Style(NamedTuple):
 
     label: str
     words: str
+    phase: str
     colour: str
     kind: str  # `span`, `failed` or `gap`.
 
@@ -100,7 +101,7 @@ class Steps:
             for style, start, seconds, row in sorted(_bars_of(lane), key=lambda bar: (bar[1], bar[3]))
         ]
         name = f"{process.role if len(self._run.views) > 1 else 'rank'} {process.rank}"
-        return {"name": name, "bars": bars, "more_spans": lane.left_out}
+        return {"name": name, "rank": process.rank, "bars": bars, "more_spans": lane.left_out}
 
 
 def in_order_of_interest(run: RecordedRun, linked: list[JobStep]) -> Iterator[JobStep]:
@@ -120,12 +121,15 @@ def typical(run: RecordedRun) -> list[JobStep]:
 
 def _bars_of(lane: Lane) -> Iterator[tuple[_Style, float, float, int]]:
     for span, start, row in lane.bars:
-        words, kind = (span.name, "span") if span.error is None else (f"{span.name}, which failed", "failed")
-        yield _Style(span.name, words, colour_of(span.phase), kind), start, span.seconds, row
+        # A plain loop's evaluation has no span around it.
+        phase = names.EVAL if names.EVALUATION in span.attributes else span.phase
+        label = span.name if phase == span.phase else f"{phase}: {span.name}"
+        words, kind = (label, "span") if span.error is None else (f"{label}, which failed", "failed")
+        yield _Style(label, words, phase, colour_of(phase), kind), start, span.seconds, row
     for gap in lane.gaps:
         yield _style_of(gap, lacks_detail=lane.rank.lacks_detail), gap.start, gap.seconds, 0
     if not lane.bars and not lane.gaps:
-        summary = _Style("no spans", "This rank kept only its totals", colour_of(None), "gap")
+        summary = _Style("no spans", "This rank kept only its totals", names.UNEXPLAINED, colour_of(None), "gap")
         yield summary, 0.0, lane.rank.seconds, 0
 
 
@@ -133,8 +137,9 @@ def _style_of(gap: Gap, *, lacks_detail: bool) -> _Style:
     label, words = ("no detail", "No detail was kept") if lacks_detail else (names.UNEXPLAINED, "Outside any span")
     if gap.cause is not None:
         label = gap.cause.code.function
-        words += f", {'in steps like this ' if gap.is_usual else ''}mostly in {gap.cause}".replace("`", "")
-    return _Style(label, words, colour_of(None), "gap")
+        how = ", where steps like this have most samples in" if gap.is_usual else ", mostly in"
+        words += f"{how} {gap.cause}".replace("`", "")
+    return _Style(label, words, names.UNEXPLAINED, colour_of(None), "gap")
 
 
 def _start_of(step: JobStep) -> float:

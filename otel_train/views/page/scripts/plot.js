@@ -110,15 +110,16 @@ class Plot {
       isJoined &&= !breaks.includes(index);
       if (value === null) return;
       const [left, right] = [starts[index], ends[index]].map(time => plot.valToPos(time, "x", true));
-      const height = plot.valToPos(value, "y", true), y = Math.max(height, bbox.top);
+      const height = plot.valToPos(value, "y", true), isSpike = height < bbox.top - 1;
+      const y = isSpike ? bbox.top + 2 * size : height;
       if (isJoined) line.lineTo(left, y);
       else line.moveTo(left, y);
       line.lineTo(right, y);
       isJoined = true;
-      if (height < bbox.top - 1) {
+      if (isSpike) {
         const middle = (left + right) / 2;
         spikes.moveTo(middle - size, y);
-        spikes.lineTo(middle, y - 2 * size);
+        spikes.lineTo(middle, bbox.top);
         spikes.lineTo(middle + size, y);
       }
     });

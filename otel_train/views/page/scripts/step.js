@@ -34,14 +34,21 @@ class StepView {
     part(".remarks").textContent = this.#remarks(step);
     part(".remarks").classList.toggle("faint", Boolean(step.lanes));
     this.#showInPicker(step);
-    const bars = all(".items button", this.section), width = bar => parseFloat(bar.style.width);
-    this.#reader.reset(bars.reduce((best, bar) => (width(bar) > width(best) ? bar : best), bars[0]));
+    this.#reader.reset();
+    this.pointAt({});
     return true;
+  }
+
+  // Chooses the longest bar, of the given rank and phase where it has one of those.
+  pointAt({rank, phase}) {
+    const fits = bar => (!rank || bar.dataset.rank === rank) && (!phase || bar.dataset.phase === phase);
+    const bars = all(".items button", this.section).filter(fits), width = bar => parseFloat(bar.style.width);
+    this.#reader.choose(bars.reduce((best, bar) => (width(bar) > width(best) ? bar : best), bars[0]));
   }
 
   // Opens a step without moving the page, and without making Back go through every step that was seen.
   #turnTo(id) {
-    if (this.open(id) && location.hash.startsWith("#step-")) history.replaceState(null, "", `#${id}`);
+    if (this.open(id) && location.hash.startsWith("#step-")) history.replaceState(history.state, "", `#${id}`);
   }
 
   // Returns the nearest earlier or later step that has a timeline.
@@ -64,7 +71,7 @@ class StepView {
     const colours = new Map();
     for (const [index] of lanes.flatMap(lane => lane.bars)) {
       const style = this.#data.styles[index];
-      colours.set(style.kind === "gap" ? "no span" : style.label.split(" ")[0], style.colour);
+      colours.set(style.kind === "gap" ? "no span" : style.phase, style.colour);
     }
     return [...colours].flatMap(([phase, colour]) => [element("span", {}, swatch(colour), phase), " "]);
   }
@@ -76,6 +83,7 @@ class StepView {
       const style = this.#data.styles[index], bar = element("button", {className: style.kind}, style.label);
       bar.setAttribute("aria-label", `${lane.name}, ${inWords(seconds, "seconds")}: ${style.words}`);
       Object.assign(bar.style, {left: `${(100 * start) / width}%`, width: `${(100 * seconds) / width}%`});
+      Object.assign(bar.dataset, {rank: lane.rank, phase: style.phase});
       bar.style.setProperty("--row", row);
       bar.style.setProperty("--colour", style.colour);
       track.append(bar);
