@@ -1,6 +1,7 @@
 """`otel-train report` on generated runs: one of 1,024 ranks, and one that has lasted a week."""
 
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -41,7 +42,8 @@ with tempfile.TemporaryDirectory() as folder:
     show("Report, 1,024 ranks and a million spans", f"{median(seconds):.1f} s, {median(memory):.0f} MB")
     show("  against a tenth of the steps", ratio(seconds, short, ".1f"), "10")
     for step_seconds in (10, 1):
-        run = week.write(Path(folder, f"week-{step_seconds}"), step_seconds)
+        with multiprocessing.get_context("fork").Pool(1) as apart:  # A child's peak memory starts at its parent's.
+            run = apart.apply(week.write, (Path(folder, f"week-{step_seconds}"), step_seconds))
         seconds, memory = zip(*alternate(partial(report, run, straggler=5), rounds=3)[0], strict=True)
         show(
             f"Report, a week of 8 ranks and {step_seconds} s steps",
