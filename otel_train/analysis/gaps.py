@@ -13,7 +13,7 @@ from typing import NamedTuple
 from otel_train.analysis.model.causes import Cause, leading_cause
 from otel_train.analysis.model.run import RecordedRun
 from otel_train.record import stacks
-from otel_train.record.breakdown import UNEXPLAINED
+from otel_train.record.breakdown import TRACING, UNEXPLAINED
 from otel_train.record.process import Process
 from otel_train.record.spans import SpanData
 from otel_train.record.summary import RankStep
@@ -32,6 +32,7 @@ class Gap(NamedTuple):
     seconds: float
     cause: Cause | None
     is_usual: bool  # Whether the cause is from other steps like it, because this one is too short to have samples.
+    is_ours: bool  # Whether most of it is time for which tracing held the step up.
 
 
 class _Filler(NamedTuple):
@@ -60,9 +61,16 @@ class Gaps:
         whole = sum(seconds for _, seconds in stretches)
         is_usual = _uncovered(rank) < _SAMPLED and not rank.lacks_detail
         filler = self._usual_filler(rank) if is_usual else self._filler([rank], 0.0)
-        elsewhere = max((1 - filler.share) * whole, 0.0 if is_usual else stacks.SAMPLE_SECONDS)
+        ours = min(rank.parts.get(TRACING, 0.0), max(whole - _uncovered(rank), 0.0))
+        elsewhere = max(whole - filler.share * (whole - ours), 0.0 if is_usual else stacks.SAMPLE_SECONDS)
         return [
-            Gap(start, seconds, filler.cause if seconds > 2 * elsewhere else None, is_usual)
+            Gap(
+                start,
+                seconds,
+                filler.cause if seconds > 2 * elsewhere else None,
+                is_usual,
+                seconds > 2 * (whole - ours),
+            )
             for start, seconds in stretches
             if seconds >= _LEAST_SHARE * rank.seconds
         ]

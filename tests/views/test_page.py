@@ -12,6 +12,8 @@ from tests.recorded import archives
 from tests.support import records
 from tests.support.processes import cli
 
+GAPS = ("unexplained", "tracing")
+
 
 class Page:
     def __init__(self, source, folder, *options):
@@ -29,7 +31,7 @@ class Page:
 
     def gaps(self, number):
         styles, (lane, *_) = self.data("steps")["styles"], self.steps[f"step-{number}"]["lanes"]
-        return [(styles[at]["label"], seconds) for at, _, seconds, _ in lane["bars"] if styles[at]["kind"] == "gap"]
+        return [(styles[at]["label"], seconds) for at, _, seconds, _ in lane["bars"] if styles[at]["phase"] in GAPS]
 
 
 @pytest.mark.parametrize("group", ["whole_jobs", "roles", "endings", "hangs", "pipelines", "on_device"])
@@ -107,6 +109,17 @@ def test_a_gap_is_not_named_for_what_fills_other_steps_or_for_a_stall_beside_it(
     page = Page(tmp_path / "run.jsonl", tmp_path)
     labels = {step: [label for label, _ in page.gaps(step)] for step in (10, 77, 100)}
     assert (labels[10], labels[77][-1], "tidy" in labels[100]) == (["tidy"], "upload", False)
+
+
+def test_a_gap_for_which_tracing_held_the_step_up_is_not_blamed_on_the_job(tmp_path):
+    def attributes(step, rank):
+        stall = {"train.overhead.stall_seconds": 0.4} if step == 7 else {}
+        return {"rank": {"train.stacks": "unexplained;own;;tally (/a.py:3) 50"} | stall}
+
+    phases = records.plus(lambda step, rank: {records.NO_SPAN: 0.05 + 0.4 * (step == 7)})
+    source = records.write(tmp_path / "run.jsonl", phases, ranks=1, noise=0, attributes=attributes, device="cpu")
+    page = Page(source, tmp_path)
+    assert [label for step in (6, 7) for label, _ in page.gaps(step)] == ["tally", "tracing"]
 
 
 def test_a_plain_loops_evaluation_is_drawn_as_that(tmp_path):

@@ -134,6 +134,10 @@ def _bars_of(lane: Lane) -> Iterator[tuple[_Style, float, float, int]]:
 
 
 def _style_of(gap: Gap, *, lacks_detail: bool) -> _Style:
+    if gap.is_ours:
+        return _Style(
+            names.TRACING, "Mostly held up by tracing itself", names.TRACING, colour_of(names.TRACING), "span"
+        )
     label, words = ("no detail", "No detail was kept") if lacks_detail else (names.UNEXPLAINED, "Outside any span")
     if gap.cause is not None:
         label = gap.cause.code.function
