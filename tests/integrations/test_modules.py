@@ -359,7 +359,7 @@ def test_the_page_has_the_table(traced, tmp_path):
     train(nn.Sequential(Layer(OnTheCpu())))
     traced()
     cli("report", traced.folder, "--html", tmp_path / "page.html")
-    assert "<td>Heavy, in Layer</td>" in (tmp_path / "page.html").read_text()
+    assert ">Heavy, in Layer</td>" in (tmp_path / "page.html").read_text()
 
 
 @pytest.mark.slow

@@ -20,7 +20,6 @@ class _Style(NamedTuple):
     label: str
     words: str
     phase: str
-    colour: str
     kind: str  # `span`, `failed` or `gap`.
 
 
@@ -69,7 +68,7 @@ class Steps:
         steps = sorted(self._entries.values(), key=lambda entry: entry["start"])
         return {
             "steps": [{key: value for key, value in entry.items() if key != "start"} for entry in steps],
-            "styles": [style._asdict() for style in self._styles],
+            "styles": [style._asdict() | {"colour": colour_of(style.phase)} for style in self._styles],
             "reasons": list(self._reasons),
         }
 
@@ -125,25 +124,25 @@ def _bars_of(lane: Lane) -> Iterator[tuple[_Style, float, float, int]]:
         phase = names.EVAL if names.EVALUATION in span.attributes else span.phase
         label = span.name if phase == span.phase else f"{phase}: {span.name}"
         words, kind = (label, "span") if span.error is None else (f"{label}, which failed", "failed")
-        yield _Style(label, words, phase, colour_of(phase), kind), start, span.seconds, row
+        yield _Style(label, words, phase, kind), start, span.seconds, row
     for gap in lane.gaps:
         yield _style_of(gap, lacks_detail=lane.rank.lacks_detail), gap.start, gap.seconds, 0
     if not lane.bars and not lane.gaps:
-        summary = _Style("no spans", "This rank kept only its totals", names.UNEXPLAINED, colour_of(None), "gap")
+        summary = _Style("no spans", "This rank kept only its totals", names.UNEXPLAINED, "gap")
         yield summary, 0.0, lane.rank.seconds, 0
 
 
 def _style_of(gap: Gap, *, lacks_detail: bool) -> _Style:
     if gap.is_ours:
-        return _Style(
-            names.TRACING, "Mostly held up by tracing itself", names.TRACING, colour_of(names.TRACING), "span"
-        )
-    label, words = ("no detail", "No detail was kept") if lacks_detail else (names.UNEXPLAINED, "Outside any span")
+        return _Style("tracing", "Mostly held up by tracing itself", names.TRACING, "span")
+    label, words = names.UNEXPLAINED, "Outside any span"
+    if lacks_detail:
+        label, words = "no detail", "No detail was kept"
     if gap.cause is not None:
         label = gap.cause.code.function
         how = ", where steps like this have most samples in" if gap.is_usual else ", mostly in"
         words += f"{how} {gap.cause}".replace("`", "")
-    return _Style(label, words, names.UNEXPLAINED, colour_of(None), "gap")
+    return _Style(label, words, names.UNEXPLAINED, "gap")
 
 
 def _start_of(step: JobStep) -> float:
