@@ -111,9 +111,9 @@ class Endpoint(contextlib.AbstractContextManager):
         if (answer := self.script(request, context)) is not None:
             return answer
         self.sizes.append(request.ByteSize())
-        self.requests.append(as_json(request))
+        self.requests.append(taken := as_json(request))
         if self.forward:
-            self.forward(self.requests[-1])
+            self.forward(taken)
         return traces.ExportTraceServiceResponse()
 
     def take_metrics(self, request, context=None):
