@@ -20,6 +20,8 @@ _DEFAULT_BUDGET = 2.0
 
 Ranges = tuple[range, ...]
 
+RUN_ID_PATTERN = r"\w[\w.+=@-]{0,127}"  # It names a folder.
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -120,7 +122,7 @@ _FLAG = (_flag, f"one of {', '.join(_YES + _NO)}")
 _POSITIVE = (_positive, "a number above 0")
 _PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "dir": (_folder, "off, or a folder on a mounted disk: the record cannot be written to a URL"),
-    "run_id": (_matching(r"\w[\w.+=@-]{0,127}"), "up to 128 letters, digits and . _ - + = @"),
+    "run_id": (_matching(RUN_ID_PATTERN), "up to 128 letters, digits and . _ - + = @"),
     "role": (_matching(r"\w[\w.-]{0,39}"), "a word of up to 40 letters, digits and . _ -"),
     "timing": (_timing, "events, sync or host"),
     "device": (_device, "a torch device type, with or without :INDEX"),

@@ -63,7 +63,7 @@ def tree(stack_profile: StackProfile) -> Node:
 
 def against_peers(run: RecordedRun, straggler: Finding) -> tuple[Node, Node] | None:
     """Return a straggler's tree and its peers' in the steps that it held up, or None if it has no stacks there."""
-    view = next((view for view in run.views if view.role == straggler.role), run)
+    view = run.view_of(straggler.role)
     slow = next((process for process in view.processes if process.rank == straggler.rank), None)
     numbers = set(straggler.steps)
     steps = [step for step in view.steady if step.number in numbers and slow in step.ranks]

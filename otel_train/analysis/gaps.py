@@ -49,7 +49,7 @@ class Gaps:
         self._run = run
         self._short: defaultdict[_Likeness, list[RankStep]] = defaultdict(list)
         for rank in (rank for step in run.steps if not step.warm_up for rank in step.ranks.values()):
-            if _uncovered(rank) < _SAMPLED and not rank.lacks_detail:
+            if _is_too_short_for_samples(rank):
                 self._short[_likeness(rank)].append(rank)
         self._usual: dict[_Likeness, _Filler] = {}
 
@@ -59,7 +59,7 @@ class Gaps:
             return []
         stretches = list(_between(spans, rank))
         whole = sum(seconds for _, seconds in stretches)
-        is_usual = _uncovered(rank) < _SAMPLED and not rank.lacks_detail
+        is_usual = _is_too_short_for_samples(rank)
         filler = self._usual_filler(rank) if is_usual else self._filler([rank], 0.0)
         ours = min(rank.parts.get(TRACING, 0.0), max(whole - _uncovered(rank), 0.0))
         elsewhere = max(whole - filler.share * (whole - ours), 0.0 if is_usual else stacks.SAMPLE_SECONDS)
@@ -90,6 +90,10 @@ class Gaps:
 
 def _uncovered(rank: RankStep) -> float:
     return rank.parts.get(UNEXPLAINED, 0.0)
+
+
+def _is_too_short_for_samples(rank: RankStep) -> bool:
+    return _uncovered(rank) < _SAMPLED and not rank.lacks_detail
 
 
 def _likeness(rank: RankStep) -> _Likeness:

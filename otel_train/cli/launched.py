@@ -41,10 +41,7 @@ class Candidates:
             found, wanted = run_folders.runs_in(self._root), str(self._path) if self._path else wanted
         if exact := [run for run in found if run.path == self._path]:
             return exact, True
-        if wanted is not None:
-            chosen = set(run_folders.matches(wanted, run_folders.names_of(found)))
-            found = [run for run in found if run.id in chosen]
-        return found, False
+        return found if wanted is None else run_folders.matching_folders(wanted, found), False
 
     def current(self, found: list[RunFolder]) -> RunFolder | None:
         """Return the one that began last, of those that are running or have run since we began to look."""

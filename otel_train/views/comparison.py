@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from rich.console import Console
 
-from otel_train import names
 from otel_train.analysis.compare import Change, Comparison
 from otel_train.analysis.diagnosis.finding import duration
 from otel_train.analysis.side_by_side import LedgerPair, MemoryPair, ModulePair
@@ -12,6 +11,7 @@ from otel_train.record.blame import in_words
 from otel_train.record.breakdown import Part
 from otel_train.record.memory_words import KIND_NAMES, in_units
 from otel_train.views import ledger
+from otel_train.views.device import class_in_words
 from otel_train.views.tables import Table, percent
 from otel_train.views.text import plain, print_table
 
@@ -114,7 +114,7 @@ def _ledger_table(pairs: list[LedgerPair]) -> Table:
 def _module_table(pairs: list[ModulePair]) -> Table:
     rows = [
         [
-            pair.name if pair.inside in (None, names.OUTSIDE_MODULES) else f"{pair.name}, in {pair.inside}",
+            class_in_words(pair.name, pair.inside),
             *("" if seconds is None else duration(seconds) for seconds in (pair.before, pair.after)),
         ]
         for pair in pairs[:_MAX_MODULES]

@@ -53,11 +53,15 @@ def tables(report: Report) -> Iterator[Table]:
         ).without_empty_columns()
 
 
+def class_in_words(name: str, inside: str | None) -> str:
+    return name if inside in (None, names.OUTSIDE_MODULES) else f"{name}, in {inside}"
+
+
 def _module_table(report: Report) -> Table:
     shown = [one for one in report.modules[:_MAX_MODULES] if one.share >= _LEAST_MODULE_SHARE] or report.modules[:1]
     rows = [
         [
-            one.name if one.inside in (None, names.OUTSIDE_MODULES) else f"{one.name}, in {one.inside}",
+            class_in_words(one.name, one.inside),
             percent(one.share),
             amount(one.calls) if one.calls else "",
             *(duration(s) if s else "" for s in (one.forward_seconds, one.backward_seconds, one.recompute_seconds)),

@@ -62,7 +62,7 @@ def opened(browser, path, device=DESKTOP, **options):
     """Yield the open page. It must have raised no error, and asked for nothing but itself."""
     with browser.new_context(offline=True, **device, **options) as context:
         page, errors, requests = context.new_page(), [], []
-        page.set_default_timeout(60_000)
+        page.set_default_timeout(0)  # Only the test's own time limit ends a wait.
         page.on("pageerror", errors.append)
         page.on("request", lambda request: requests.append(request.url))
         page.add_init_script(RECORD_TICKS)

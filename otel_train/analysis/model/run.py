@@ -339,6 +339,10 @@ class RecordedRun:
         roles = list(dict.fromkeys(latest.values()))
         return [self._view(role) for role in roles] if len(roles) > 1 else [self]
 
+    def view_of(self, role: str | None) -> "RecordedRun":
+        """Return the run as this role spent it, or the whole run if it has no view for that role."""
+        return next((view for view in self.views if view.role == role), self)
+
     def _view(self, role: str) -> "RecordedRun":
         whole, steps = self.measured, {}
         latest: list[RankStep] = []

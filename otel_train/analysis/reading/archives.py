@@ -24,11 +24,11 @@ from typing import IO, NamedTuple
 from otel_train.analysis.reading.parse import RecordError
 from otel_train.analysis.reading.run_folders import RunFolder
 from otel_train.record import layout
+from otel_train.settings import RUN_ID_PATTERN
 
 MAX_BYTES = 4 * 2**30
 MAX_MEMBERS = 200_000
 
-_PLAIN_NAME = re.compile(r"\w[\w.+=@-]*")
 # A zip file that is encrypted, or packed by a method that Python lacks, raises a kind of RuntimeError.
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError, RuntimeError, ValueError)
 
@@ -103,7 +103,7 @@ def _run_id_in(folder: Path) -> str | None:
     """Return the id in a run's manifest, if that has one which can be a folder's name."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
         run_id: str = json.loads((folder / layout.MANIFEST).read_bytes())["run_id"]
-        return run_id if _PLAIN_NAME.fullmatch(run_id) else None
+        return run_id if re.fullmatch(RUN_ID_PATTERN, run_id) else None
     return None
 
 

@@ -59,9 +59,7 @@ def runs_of(paths: Sequence[Path], *, is_strict: bool = False) -> list[RunFolder
 def named_by(path: Path) -> list[RunFolder]:
     """Return the runs in OTEL_TRAIN_DIR that have this path as their name, their id or the start of their id."""
     root = settings.load().dir
-    runs = run_folders.runs_in(root) if root else []
-    chosen = set(run_folders.matches(str(path), run_folders.names_of(runs)))
-    return [run for run in runs if run.id in chosen]
+    return run_folders.matching_folders(str(path), run_folders.runs_in(root)) if root else []
 
 
 def _root() -> Path:

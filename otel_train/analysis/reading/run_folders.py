@@ -144,6 +144,11 @@ def pick(wanted: str, known: Mapping[str, str | None]) -> str | None:
     return found[0] if found else None
 
 
+def matching_folders(wanted: str, runs: list[RunFolder]) -> list[RunFolder]:
+    chosen = set(matches(wanted, names_of(runs)))
+    return [run for run in runs if run.id in chosen]
+
+
 def pick_folder(wanted: str, runs: list[RunFolder]) -> RunFolder | None:
     by_id = {run.id: run for run in runs}
     found = wanted if wanted in by_id else pick(wanted, names_of(runs))

@@ -32,16 +32,12 @@ _PLACES = {
 } | {kind: {"plot-pace": "step times"} for kind in ("drift", "slowdown", "slow_step", "recompile")}
 
 
-def _view_of(run: RecordedRun, finding: Finding) -> RecordedRun:
-    return next((view for view in run.views if view.role == finding.role), run)
-
-
 def _steps_of(run: RecordedRun, finding: Finding) -> list[JobStep]:
     """Return the steps in which the finding occurred and that have spans, as its role spent them."""
     if finding.kind in STOPS:
         steps = [step for launch in run.launches if launch.id == (finding.launch or "") for step in launch.steps]
         return [step for step in steps if step.number == finding.step and step.failed][-1:]
-    view = _view_of(run, finding)
+    view = run.view_of(finding.role)
     if (finding.launch or "") != view.launch.id:
         return []
     if finding.kind in _AT_ONE_STEP:
@@ -92,6 +88,7 @@ class Evidence:
 
     run: RecordedRun
     report: Report
+    showing: list[JobStep | None]  # The step that shows each of the findings.
     steps: Steps
     flames: list[Flame]
     places: Collection[str]  # The ids of its tables and plots.
@@ -99,7 +96,7 @@ class Evidence:
     def links(self, finding: Finding) -> dict[str, str]:
         """Return the words of the finding's links, by the ids that they lead to."""
         links = {place: words for place, words in self._tables_and_plots(finding).items() if place in self.places}
-        step = step_that_shows(self.run, finding)
+        step = self.showing[self.report.findings.index(finding)]
         if step is not None and self.steps.has_timeline(step):
             links[self.steps.id_of(step)] = f"timeline of step {step.number}"
         return dict(self._flames(finding)) | links

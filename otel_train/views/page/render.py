@@ -56,8 +56,8 @@ def render_profile(profile: ProfileReport) -> str:
 def render(run: RecordedRun, report: Report, files: Files, wanted: Sequence[int] = ()) -> str:
     """Return the page. It is sure to have timelines of the `wanted` steps, and opens on the first of them."""
     points, chart = points_of(run), chart_of(run)
-    needed = [*_numbered(run, wanted), *typical(run)]
-    needed += filter(None, (evidence.step_that_shows(run, finding) for finding in report.findings))
+    showing = [evidence.step_that_shows(run, finding) for finding in report.findings]
+    needed = [*_numbered(run, wanted), *typical(run), *filter(None, showing)]
     linked = [*(column.slowest for column in chart.columns), *(point.step for point in points if point.step)]
     blamed = {finding.rank for finding in report.findings}
     steps = Steps(run, timelines(run, files, needed, in_order_of_interest(run, linked), blamed))
@@ -83,7 +83,7 @@ def render(run: RecordedRun, report: Report, files: Files, wanted: Sequence[int]
         flames=flames,
         steps=steps,
         first_step=steps.id_of(needed[0]) if needed else None,
-        links=evidence.Evidence(run, report, steps, flames, places).links,
+        links=evidence.Evidence(run, report, showing, steps, flames, places).links,
     )
 
 

@@ -32,9 +32,8 @@ class Steps:
         self._seen: Counter[int] = Counter()
         self._styles: dict[_Style, int] = {}
         self._reasons: dict[str, int] = {}
-        self._trainings = {
-            step.trace_id: number for number, training in enumerate(run.trainings, 1) for step in training.steps
-        }
+        several = run.trainings if len(run.trainings) > 1 else []  # A lone training goes without its number.
+        self._trainings = {step.trace_id: number for number, one in enumerate(several, 1) for step in one.steps}
         for timeline in sorted(timelines, key=lambda timeline: _start_of(timeline.step)):
             step = timeline.step
             self._entry(step.trace_id, step.number, _start_of(step), step.seconds).update(
@@ -52,8 +51,7 @@ class Steps:
         """Return the id of a step that has spans."""
         if self.has_timeline(step):
             return str(self._entries[step.trace_id]["id"])
-        has_several = len(self._run.trainings) > 1 and step.trace_id in self._trainings
-        training = f" --training {self._trainings[step.trace_id]}" if has_several else ""
+        training = f" --training {self._trainings[step.trace_id]}" if step.trace_id in self._trainings else ""
         reason = f"This page had no room for its spans. Add{training} --step {{step}} to the command that wrote it."
         return self.id_without_spans(step.trace_id, step.number, _start_of(step), step.seconds, reason)
 
@@ -88,7 +86,7 @@ class Steps:
         """Return what sets the step apart, and tells it from another with its number."""
         facts = {"warm-up": step.warm_up, "failed": step.failed, "profiled": step.profiled}
         remarks = [remark for remark, holds in facts.items() if holds]
-        if len(self._run.trainings) > 1 and step.trace_id in self._trainings:
+        if step.trace_id in self._trainings:
             remarks.append(f"training {self._trainings[step.trace_id]}")
         return ", ".join(remarks)
 

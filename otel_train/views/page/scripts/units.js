@@ -14,17 +14,20 @@ const TIME_INCREMENTS = [
 ];
 const INCREMENTS = {seconds: TIME_INCREMENTS, bytes: Array.from({length: 40}, (_, power) => 2 ** (10 + power))};
 
-const unitOf = (value, unit) => UNITS[unit].find(([size]) => Math.abs(value) >= size) ?? UNITS[unit].at(-1);
+function unitOf(value, unit) {
+  if (unit === "seconds" && value >= 1 && value < 600) return [1, " s"];
+  return UNITS[unit].find(([size]) => Math.abs(value) >= size) ?? UNITS[unit].at(-1);
+}
 
 function inWords(value, unit) {
-  const [size, suffix] = unit === "seconds" && value >= 1 && value < 600 ? [1, " s"] : unitOf(value, unit);
+  const [size, suffix] = unitOf(value, unit);
   return (value / size).toLocaleString("en", {maximumSignificantDigits: Math.abs(value / size) < 1000 ? 3 : 4}) + suffix;
 }
 
 // Returns ticks in one unit, with as many digits as tell them apart.
 function tickLabels(ticks, unit) {
   const largest = Math.max(...ticks.map(Math.abs));
-  const [size, suffix] = unit === "seconds" && largest >= 1 && largest < 600 ? [1, " s"] : unitOf(largest, unit);
+  const [size, suffix] = unitOf(largest, unit);
   return ticks.map(tick => (tick ? Number((tick / size).toPrecision(tickDigits(ticks))) + suffix : "0"));
 }
 
