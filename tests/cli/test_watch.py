@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import lightning
 import pytest
 import transformers
 from rich.console import Console
@@ -118,6 +119,18 @@ def test_it_gives_the_steps_done_and_the_time_left_where_the_trainer_knows_them(
     traced.start(run_id="run")
     tiny.sft(tmp_path, max_steps=10, trainer={"callbacks": [Watching()]}).train()
     assert lines[0].startswith("6 of 10 steps done, 2.00 s a step, about 8 s left")
+
+
+@pytest.mark.parametrize(("options", "total"), [({"max_steps": 6}, 6), ({"max_steps": -1, "max_epochs": 2}, 16)])
+def test_lightning_gives_its_total_too(traced, tmp_path, options, total):
+    class Watching(lightning.Callback):
+        def on_train_batch_end(self, *_):
+            otel_train.flush()
+            totals.update(state.read(path).label.total_steps for path in traced.folder.glob("*/*.state"))
+
+    totals = set()
+    tiny.fit_with_lightning(tmp_path, logger=False, callbacks=[Watching()], **options)
+    assert totals == {total}
 
 
 def test_a_job_that_is_starting_has_been_at_it_for_as_long_as_it_has_run(tmp_path, clock):

@@ -94,6 +94,6 @@ def fit_with_lightning(folder, **options):
 
     quiet = {"enable_progress_bar": False, "enable_checkpointing": False, "enable_model_summary": False}
     trainer = lightning.Trainer(
-        accelerator="cpu", max_steps=6, log_every_n_steps=2, default_root_dir=folder, **quiet | options
+        accelerator="cpu", log_every_n_steps=2, default_root_dir=folder, **quiet | {"max_steps": 6} | options
     )
     trainer.fit(Module(), torch.utils.data.DataLoader(torch.ones(8, 2)))
