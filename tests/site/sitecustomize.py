@@ -1,13 +1,32 @@
 """Runs in each process that a test starts."""
 
 import atexit
+import contextlib
 import gc
 import os
 import sys
+import time
+from pathlib import Path
 
 # Full collections of what torch and TRL import are a third of a short job.
 gc.set_threshold(700, 10, 1000)
 atexit.register(gc.freeze)
+
+
+@atexit.register
+def let_gloo_finish():
+    """Wait until gloo's workers are asleep, since torch aborts if one still has a tensor to free as Python shuts down.
+
+    That happens traced or not, when a busy host keeps a worker from running after the last collective.
+    """
+    while any(map(is_a_running_gloo_worker, Path("/proc/self/task").glob("*"))):
+        time.sleep(0.001)
+
+
+def is_a_running_gloo_worker(task):
+    with contextlib.suppress(OSError):
+        return "(pt_gloo_runloop) R" in (task / "stat").read_text()
+    return False
 
 
 class ClockSetter:
