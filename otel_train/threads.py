@@ -42,3 +42,8 @@ def call(name: str, function: Callable[[], T]) -> T:
     if isinstance(outcome := outcomes.get(), BaseException):
         raise outcome
     return outcome
+
+
+def any_alive() -> bool:
+    """Return whether a thread of ours is still running. One may outlive its run, as it sleeps or watches the exit."""
+    return any(thread.name.startswith(PREFIX) for thread in threading.enumerate())

@@ -107,3 +107,39 @@ def test_a_profile_does_not_make_the_programs_warning_repeat(tmp_path):
     code = "import warnings; train(6, lambda number: warnings.warn('mine'))"
     assert python(LOOP + code, tmp_path, OTEL_TRAIN=1, OTEL_TRAIN_PROFILE_STEPS=3).stderr.count("Warning: mine") <= 2
     assert python(LOOP + code, tmp_path, OTEL_TRAIN=1).stderr.count("Warning: mine") == 1
+
+
+ENDS_DURING_A_COLLECTION = """
+import atexit, gc, threading, torch
+
+class Garbage:
+    def __init__(self, tensors):
+        self.cycle, self.tensors = self, tensors
+
+    def __del__(self):
+        if threading.current_thread().name != "otel-train-monitor":
+            Garbage(self.tensors)
+            return
+        collecting.set()
+        exiting.wait()
+        self.tensors.clear()
+        print("collected", flush=True)
+
+model = torch.nn.Linear(4, 4)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for _ in range(3):
+    model(torch.ones(2, 4)).sum().backward()
+    optimizer.step()
+collecting, exiting = threading.Event(), threading.Event()
+atexit.register(exiting.set)
+tensors = [torch.ones(1) for _ in range(100_000)]
+gc.freeze()
+gc.collect()
+gc.set_threshold(1, 1, 1)
+Garbage(tensors)
+collecting.wait()
+"""
+
+
+def test_a_job_that_ends_while_our_thread_collects_its_tensors_is_not_aborted(tmp_path):
+    assert python(ENDS_DURING_A_COLLECTION, tmp_path, OTEL_TRAIN=1).stdout == "collected\n"
