@@ -95,6 +95,16 @@ def test_so_does_a_kill(tmp_path, clock, size, job, where, number):
     check_crash(tmp_path / "otel-train-runs", where, "was killed", range(size))
 
 
+@slow
+def test_what_sigterm_to_the_launcher_leaves_unwritten_is_not_put_down_to_the_disk(tmp_path):
+    with started([*launcher(2), *DDP, "pace=0", "forward=hang"], tmp_path, OTEL_TRAIN=1) as process:
+        hangs.until_planted(tmp_path)
+        process.terminate()
+        assert process.wait() != 0
+    notes = " ".join(report(tmp_path / "otel-train-runs")["notes"])
+    assert ("lost with the process" in notes, "could not be written" in notes) == (True, False)
+
+
 LOOP = """
 import sys, torch
 
