@@ -13,12 +13,18 @@ from otel_train.integrations.patching import Hook
 from otel_train.tracing.recorder import Recorder
 
 _ENGINES = ("vllm", "sglang")  # They load models and make process groups in order to serve.
+# These ask the Hub for files that a model may not have. If one that it needs is absent, they raise their own error.
+_ASK_FOR_OPTIONAL_FILES = ("transformers", "datasets")
+
+
+def _is_called_from(*packages: str) -> bool:
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(type(module) is str and module.partition(".")[0] in packages for module in modules)
 
 
 def is_for_an_engine() -> bool:
     """Return whether the call that is being hooked comes from an inference engine."""
-    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
-    return any(type(module) is str and module.partition(".")[0] in _ENGINES for module in modules)
+    return _is_called_from(*_ENGINES)
 
 
 def show_rank(recorder: Recorder) -> None:
@@ -41,6 +47,15 @@ def stage(name: str, function: str, *, shows_rank: bool = False) -> HookFunction
     return hook
 
 
+def download_file(recorder: Recorder, call: Call) -> Around:
+    """Make a download a stage. To a library that only asks whether the file exists, "no" is not a failure."""
+    if recorder.session.outside.is_starting_here():
+        absent = sys.modules["huggingface_hub.utils"].EntryNotFoundError
+        expected = (absent,) if _is_called_from(*_ASK_FOR_OPTIONAL_FILES) else ()
+        with recorder.session.outside.stage(names.DOWNLOAD, "hf_hub_download", expected), _progress_bars_heard():
+            yield
+
+
 def _bar_updated(recorder: Recorder, call: Call) -> Around:
     recorder.made_progress()
     yield
@@ -61,7 +76,7 @@ def _hook(module: str, path: str, name: str, function: str, *, shows_rank: bool 
 # No public function is replaced. A program may hold it already, and `datasets` would give a map that uses it another
 # fingerprint. So these are methods, or have a decorator beneath which the hook goes.
 HOOKS = [
-    _hook("huggingface_hub.file_download", "hf_hub_download", names.DOWNLOAD, "hf_hub_download", shows_rank=False),
+    Hook("huggingface_hub.file_download", "hf_hub_download", download_file, optional=True),
     _hook(
         "huggingface_hub._snapshot_download", "snapshot_download", names.DOWNLOAD, "snapshot_download", shows_rank=False
     ),

@@ -70,8 +70,11 @@ class OutsideSteps:
         return self.is_starting_here() and self.startup is not None and self.startup.stamped.open is None
 
     @contextlib.contextmanager
-    def stage(self, name: str, call: str) -> Iterator[None]:
-        """Mark a stage of the start-up. One inside its like, or inside a wait for other ranks, is part of that."""
+    def stage(self, name: str, call: str, expected: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+        """Mark a stage of the start-up. One inside its like, or inside a wait for other ranks, is part of that.
+
+        An error of an `expected` type does not mark it as failed.
+        """
         assert self.startup is not None
         stamped, failure = self.startup.stamped, None
         if stamped.stage_name in (name, *names.WAITING_STAGES):
@@ -88,7 +91,7 @@ class OutsideSteps:
             with self._at(names.span_name(names.STARTUP, name), call if name in names.WAITING_STAGES else None):
                 yield
         except BaseException as error:
-            failure = failure_of(error)
+            failure = None if issubclass(type(error), expected) else failure_of(error)
             raise
         finally:
             stamped.leave(stage, failure, clock.nanoseconds())

@@ -268,6 +268,26 @@ train()
     assert report(tmp_path / RUNS)["findings"] == []
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("has_weights", [True, False])
+def test_a_model_that_lacks_an_optional_file_has_not_failed_to_load_but_one_without_weights_has(tmp_path, has_weights):
+    repository, commit = tmp_path / "cache/models--someone--tiny", "0" * 40
+    tiny.saved(repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    if not has_weights:
+        (repository / "snapshots" / commit / "model.safetensors").unlink()
+    code = """
+from transformers import AutoModelForCausalLM
+from tests.jobs.starting import train
+AutoModelForCausalLM.from_pretrained("someone/tiny")
+train()
+"""
+    run([sys.executable, "-c", code, "nothing"], tmp_path, check=has_weights, HF_HUB_CACHE=tmp_path / "cache", **TRACED)
+    failed = {span.name for span in spans.read(tmp_path / RUNS).startup if span.failed}
+    assert failed == (set() if has_weights else {"startup", "startup rank 0", "startup load_model"})
+
+
 def test_a_prompts_idle_minutes_are_neither_start_up_nor_a_hang(tmp_path, clock):
     command, variables = [sys.executable, "-i", "-", "nothing"], environment(**TRACED)
     with subprocess.Popen(command, cwd=tmp_path, env=variables, stdin=PIPE, stderr=PIPE, text=True) as prompt:
