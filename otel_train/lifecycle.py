@@ -128,10 +128,10 @@ def _register() -> None:
     global _registered
     from multiprocessing import util
 
-    from otel_train import collector
+    from otel_train import garbage
 
     if not _registered:
-        atexit.register(collector.come_to_rest)
+        atexit.register(garbage.settle_collections)
     # Last in, first out: ours runs before the application's provider shuts down.
     atexit.unregister(_exit)
     atexit.register(_exit)

@@ -14,7 +14,7 @@ _PATIENCE = 10.0  # Seconds. A full collection of a very large heap takes a few,
 _POLL = 0.005
 
 
-def come_to_rest() -> None:
+def settle_collections() -> None:
     """Let no automatic collection begin from now on, and wait for one that has. Call this only at exit."""
     if not threads.any_alive() or not gc.isenabled():
         return
