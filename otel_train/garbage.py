@@ -16,7 +16,7 @@ _POLL = 0.005
 
 def settle_collections() -> None:
     """Let no automatic collection begin from now on, and wait for one that has. Call this only at exit."""
-    if not threads.any_alive() or not gc.isenabled():
+    if not threads.ours() or not gc.isenabled():
         return
     gc.set_threshold(0)  # Unlike gc.disable(), this leaves Python its own last collection.
     counted, deadline = gc.get_stats(), clock.seconds() + _PATIENCE

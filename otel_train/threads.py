@@ -44,6 +44,6 @@ def call(name: str, function: Callable[[], T]) -> T:
     return outcome
 
 
-def any_alive() -> bool:
-    """Return whether a thread of ours is still running. One may outlive its run, as it sleeps or watches the exit."""
-    return any(thread.name.startswith(PREFIX) for thread in threading.enumerate())
+def ours() -> list[threading.Thread]:
+    """Return the threads of ours that are running. One may outlive its run, as it sleeps or watches the exit."""
+    return [thread for thread in threading.enumerate() if thread.name.startswith(PREFIX)]

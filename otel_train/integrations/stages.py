@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from otel_train import names
@@ -11,6 +11,8 @@ from otel_train.integrations import patching
 from otel_train.integrations.hooks import Around, Call, HookFunction, wrap
 from otel_train.integrations.patching import Hook
 from otel_train.tracing.recorder import Recorder
+
+Errors = tuple[type[Exception], ...]
 
 _ENGINES = ("vllm", "sglang")  # They load models and make process groups in order to serve.
 # These ask the Hub for files that a model may not have. If one that it needs is absent, they raise their own error.
@@ -33,27 +35,29 @@ def show_rank(recorder: Recorder) -> None:
         recorder.session.prove_rank()
 
 
-def stage(name: str, function: str, *, shows_rank: bool = False) -> HookFunction:
-    """Return a hook that makes a call of this function a stage of the start-up."""
+def stage(
+    name: str, function: str, *, shows_rank: bool = False, expected: Callable[[], Errors] = tuple
+) -> HookFunction:
+    """Return a hook that makes a call of this function a stage of the start-up.
+
+    `expected` is asked, at each call, for the errors that would not mark the stage as failed.
+    """
 
     def hook(recorder: Recorder, call: Call) -> Around:
         if recorder.session.outside.is_starting_here():
             if shows_rank:
                 show_rank(recorder)
-            with recorder.session.outside.stage(name, function), _progress_bars_heard():
+            with recorder.session.outside.stage(name, function, expected()), _progress_bars_heard():
                 yield
 
     hook.__qualname__ = function
     return hook
 
 
-def download_file(recorder: Recorder, call: Call) -> Around:
-    """Make a download a stage. To a library that only asks whether the file exists, "no" is not a failure."""
-    if recorder.session.outside.is_starting_here():
-        absent = sys.modules["huggingface_hub.utils"].EntryNotFoundError
-        expected = (absent,) if _is_called_from(*_ASK_FOR_OPTIONAL_FILES) else ()
-        with recorder.session.outside.stage(names.DOWNLOAD, "hf_hub_download", expected), _progress_bars_heard():
-            yield
+def _absence_of_an_optional_file() -> Errors:
+    """Return the Hub's error for a file that is absent, if the caller may only be asking whether it exists."""
+    is_asking = _is_called_from(*_ASK_FOR_OPTIONAL_FILES)
+    return (sys.modules["huggingface_hub.utils"].EntryNotFoundError,) if is_asking else ()
 
 
 def _bar_updated(recorder: Recorder, call: Call) -> Around:
@@ -76,7 +80,12 @@ def _hook(module: str, path: str, name: str, function: str, *, shows_rank: bool 
 # No public function is replaced. A program may hold it already, and `datasets` would give a map that uses it another
 # fingerprint. So these are methods, or have a decorator beneath which the hook goes.
 HOOKS = [
-    Hook("huggingface_hub.file_download", "hf_hub_download", download_file, optional=True),
+    Hook(
+        "huggingface_hub.file_download",
+        "hf_hub_download",
+        stage(names.DOWNLOAD, "hf_hub_download", expected=_absence_of_an_optional_file),
+        optional=True,
+    ),
     _hook(
         "huggingface_hub._snapshot_download", "snapshot_download", names.DOWNLOAD, "snapshot_download", shows_rank=False
     ),

@@ -106,7 +106,7 @@ class Signs:
 
     def _work_beside(self, now: float) -> _Work:
         """Return the work of the program's other threads and its children, with all the bytes that it has moved."""
-        ours = {thread.native_id for thread in threading.enumerate() if thread.name.startswith(threads.PREFIX)}
+        ours = {thread.native_id for thread in threads.ours()}
         own = psutil.Process()
         cpu_seconds, moved = sum(own.cpu_times()[2:4]), 0  # Those are the times of children that have ended.
         for task in Path("/proc/self/task").glob("*"):

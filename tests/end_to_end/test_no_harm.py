@@ -110,7 +110,7 @@ def test_a_profile_does_not_make_the_programs_warning_repeat(tmp_path):
 
 
 ENDS_DURING_A_COLLECTION = """
-import atexit, gc, threading, torch
+import atexit, gc, threading
 
 class Garbage:
     def __init__(self, tensors):
@@ -125,11 +125,7 @@ class Garbage:
         self.tensors.clear()
         print("collected", flush=True)
 
-model = torch.nn.Linear(4, 4)
-optimizer = torch.optim.SGD(model.parameters(), 0.1)
-for _ in range(3):
-    model(torch.ones(2, 4)).sum().backward()
-    optimizer.step()
+train(3)
 collecting, exiting = threading.Event(), threading.Event()
 atexit.register(exiting.set)
 tensors = [torch.ones(1) for _ in range(100_000)]
@@ -142,4 +138,4 @@ collecting.wait()
 
 
 def test_a_job_that_ends_while_our_thread_collects_its_tensors_is_not_aborted(tmp_path):
-    assert python(ENDS_DURING_A_COLLECTION, tmp_path, OTEL_TRAIN=1).stdout == "collected\n"
+    assert python(LOOP + ENDS_DURING_A_COLLECTION, tmp_path, OTEL_TRAIN=1).stdout == "collected\n"
