@@ -42,7 +42,7 @@ def flush(timeout: float = 10.0) -> bool:
 def latest() -> dict[str, Any] | None:
     """Return this process's last finished step, like a row of `read().steps`, or None before there is one."""
     with faults.contained("Reading the latest step"):
-        if current.recorder is not None and (steps := current.recorder.session.finished_steps()):
+        if current.recorder is not None and (steps := current.recorder.session.background.finished_steps()):
             from otel_train.record.rows import row_of
 
             return row_of(steps[-1:])

@@ -53,7 +53,7 @@ import contextlib, pathlib, otel_train
 from otel_train.tracing import current
 otel_train.instrument(stacks_hz=200)
 def until_sampled():
-    sampler = current.recorder.session.sampler
+    sampler = current.recorder.session.background.sampler
     before = len(sampler._taken)
     while len(sampler._taken) < before + 5 and len(sampler._taken) >= before:
         pass

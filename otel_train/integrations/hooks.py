@@ -229,7 +229,7 @@ def _finish(around: Around, span: Span | None, call: Call, recorder: Recorder, e
 
 @never_compiled
 def _charge(recorder: Recorder, began: int) -> None:
-    recorder.session.charge(clock.nanoseconds() - excused.nanoseconds - began)
+    recorder.session.background.charge(clock.nanoseconds() - excused.nanoseconds - began)
 
 
 @never_compiled

@@ -42,7 +42,7 @@ class _ProfilerWork:
     def __exit__(self, *details: object) -> None:
         self.end()
         nanoseconds = clock.nanoseconds() - self._began
-        self._session.charge(nanoseconds)
+        self._session.background.charge(nanoseconds)
         excused.nanoseconds += nanoseconds  # The hook around this must not charge them again.
 
     def end(self) -> None:
@@ -69,7 +69,7 @@ class Profiles:
         """Start a profile if this step is to have one. Call it whenever one `is_expected`, or has been requested."""
         assert trace.step is not None
         self.is_expected = True
-        if steps := self._session.take_profile_request():
+        if steps := self._session.background.take_profile_request():
             first = trace.step + self._settings.profile_warmup
             self._asked = range(first, first + steps)
         self._trace = trace
@@ -165,5 +165,5 @@ class Profiles:
 
     def _path(self, trace: Trace) -> Path:
         process = self._session.start()
-        folder = self._session.folder or Path("otel-train-runs", process.run).absolute()
+        folder = self._session.background.folder or Path("otel-train-runs", process.run).absolute()
         return folder / layout.PROFILES / f"step-{trace.step}.rank-{process.rank}.{trace.ids[0] >> 96:08x}.json"

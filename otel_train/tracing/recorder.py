@@ -162,7 +162,7 @@ class Recorder:
             span.outer_context = None
         if self.profiles.capture is not None:
             self.profiles.closed(span)
-        if span.is_followed and (sampler := self.session.sampler):
+        if span.is_followed and (sampler := self.session.background.sampler):
             sampler.unfollow(span.span_id)
         slot, span.slot = span.slot, 0
         self.state_file.closed(slot, now, span.thread is None)
@@ -185,7 +185,9 @@ class Recorder:
     def _follow(self, span: Span) -> None:
         """Have the sampler follow the span's thread or task, since time alone cannot tie its samples to the span."""
         task = current_task() if _get_running_loop() is not None else None
-        if (sampler := self.session.sampler) and (span.thread is not None or task is not sampler.training_task):
+        if (sampler := self.session.background.sampler) and (
+            span.thread is not None or task is not sampler.training_task
+        ):
             span.is_followed = True
             sampler.follow(span.span_id, task)
 
@@ -202,14 +204,14 @@ class Recorder:
         if self.steps.open_manual(root):
             root.recorder = self
             context.attach(root)
-        self.session.charge(clock.nanoseconds() - excused.nanoseconds - began)
+        self.session.background.charge(clock.nanoseconds() - excused.nanoseconds - began)
 
     def close_step(self, root: Step, error: BaseException | None) -> None:
         began = clock.nanoseconds() - excused.nanoseconds
         if root.outer_context is not None:
             context.detach(root)
         self.steps.close_manual(root, failure_of(error))
-        self.session.charge(clock.nanoseconds() - excused.nanoseconds - began)
+        self.session.background.charge(clock.nanoseconds() - excused.nanoseconds - began)
 
     def phases_seen(self) -> set[str]:
         """Return the phases of all the spans that have opened in this process."""
@@ -276,7 +278,7 @@ class Recorder:
         If the function keeps the GIL for good, no stack sample can say where the job is.
         """
         found = passive.function_behind(function)
-        if found is not None and self.session.sampler and self.on_training_thread():
+        if found is not None and self.session.background.sampler and self.on_training_thread():
             code = passive.undecorated(found).__code__
             self.state_file.note_position(Code(*privacy.public_place(code, code.co_firstlineno)))
 
@@ -285,7 +287,7 @@ class Recorder:
 
     def autograd_runs_here(self) -> None:
         self.timing.autograd_thread = get_ident()
-        if sampler := self.session.sampler:
+        if sampler := self.session.background.sampler:
             sampler.autograd_runs_here()
 
     def backward_ended(self, outer: Span | None) -> None:
@@ -315,7 +317,7 @@ class Recorder:
             if self.steps.is_complete:
                 self.steps.end()
             if self.steps.trace is None:
-                self.session.expect_no_progress()
+                self.session.background.expect_no_progress()
             self.timing.wait(deadline)
         return self.session.flush(deadline)
 

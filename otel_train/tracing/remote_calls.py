@@ -135,7 +135,7 @@ class RemoteCalls:
             and self._open == 1
             and recorder.on_training_thread()
         ):
-            recorder.session.call_began(trace)
+            recorder.session.background.call_began(trace)
         try:
             yield
         except BaseException as error:

@@ -116,5 +116,5 @@ class Trace(StampedTrace):
 
     def context_of(self, span: Span) -> SpanContext:
         trace_id, _ = self.ids
-        sampled = TraceFlags(TraceFlags.SAMPLED if self._session.samples(trace_id) else 0)
+        sampled = TraceFlags(TraceFlags.SAMPLED if self._session.background.samples(trace_id) else 0)
         return SpanContext(trace_id, span.span_id, is_remote=False, trace_flags=sampled)

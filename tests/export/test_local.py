@@ -129,7 +129,7 @@ def test_ranks_with_no_process_group_write_as_they_go(traced, under_slurm, clock
 def test_a_helper_process_takes_its_part_of_the_cap_from_its_rank(traced):
     traced.start(record_mb=0.25)
     train(1)
-    helpers_mb = current.recorder.session.share_record()
+    helpers_mb = current.recorder.session.background.share_record()
     for _ in range(200):
         train(20)
         flush()

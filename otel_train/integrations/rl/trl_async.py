@@ -24,12 +24,12 @@ _PARENT = "_OTEL_TRAIN_PARENT"
 
 def start_worker(recorder: Recorder, call: Call) -> Around:
     with Span("rollout_worker") as span:
-        process, folder = recorder.session.start(), recorder.session.folder
+        process, folder = recorder.session.start(), recorder.session.background.folder
         link = span.trace and (span.trace.ids[0], span.span_id)
         handed = {
             settings.SWITCH: "1",
             settings.VARIABLES["dir"]: str(folder.parent) if folder else "off",
-            settings.VARIABLES["record_mb"]: str(recorder.session.share_record()),
+            settings.VARIABLES["record_mb"]: str(recorder.session.background.share_record()),
             _PARENT: json.dumps({"process": asdict(process), "link": link}),
         }
         before = {name: os.environ[name] for name in handed if name in os.environ}

@@ -126,7 +126,7 @@ def start_workers(recorder: Recorder, call: Call) -> Around:
     if not fields(call.get(1, "loader")).get("persistent_workers"):
         span.set_attribute(names.SETTING, names.WORKERS_START)
     with ExitStack() as sampling:
-        if (sampler := recorder.session.sampler) is not None:
+        if (sampler := recorder.session.background.sampler) is not None:
             worker = torch.utils.data._utils.worker
             sampling.enter_context(swapped(worker, "_worker_loop", sampler.workers.sampled(worker._worker_loop)))
         yield None if span is call.outer else span

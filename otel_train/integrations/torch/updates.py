@@ -43,7 +43,7 @@ def after_pass_by_hand(recorder: Recorder, witness: Witness) -> None:
     witness.backward_ended(is_capturing=recorder.timing.device.capturing())
     recorder.detector.expect_update_by_hand(has_updated)
     if not recorder.steps.updates:  # It may only have wanted gradients, and be idle from now on.
-        recorder.session.expect_no_progress()
+        recorder.session.background.expect_no_progress()
 
 
 def after_pass_that_updates(recorder: Recorder) -> None:

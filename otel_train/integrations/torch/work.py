@@ -152,7 +152,7 @@ class Work:
         if not seen.is_shell:
             step.inside_calls.add(seen.first_node, seen.first_node + seen.nodes, batch)
         if seen.counter is not None:
-            recorder.session.charge(seen.settle_count())
+            recorder.session.background.charge(seen.settle_count())
             if seen.counter.obstacle is not None:
                 self.rule_out(seen.counter.obstacle)
 

@@ -31,7 +31,7 @@ class TrainerLog:
     def figures(self, recorder: Recorder) -> dict[str, float]:
         if not recorder.settings.log:
             return {}
-        steps = [step for step in recorder.session.finished_steps() if step.start > self._logged]
+        steps = [step for step in recorder.session.background.finished_steps() if step.start > self._logged]
         self._logged = steps[-1].start if steps else self._logged
         steps = [step for step in steps if step.training == recorder.steps.trainings.current]
         steps = [own for own in map(_training_only, steps) if own.seconds > 0]

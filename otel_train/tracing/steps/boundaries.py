@@ -57,7 +57,7 @@ class Steps:
         self._profiles = profiles
         self._state_file = session.state_file
         self._pace = Pace()
-        self.budget = Budget(settings, session.cost, self._pace)
+        self.budget = Budget(settings, session.background.cost, self._pace)
         self._job = ""
         self._number = 0
         self._repeats = 0
@@ -148,7 +148,7 @@ class Steps:
         try:
             if not self.manual:
                 self.end(failure)
-                self._session.expect_no_progress()
+                self._session.background.expect_no_progress()
                 self._timing.poll()
         finally:
             self._state_file.note_label(total_steps=None)
@@ -177,7 +177,7 @@ class Steps:
         trace, session, now = self.trace, self._session, clock.nanoseconds()
         if trace is None or not self.next_without_detail or not self.is_bare or now > trace.late_at:
             return False
-        if session.profile_request or not session.is_settled or get_ident() != trace.thread:
+        if session.background.profile_request or not session.is_settled or get_ident() != trace.thread:
             return False
         root, device, number = trace.root, trace.device, self._number
         mark = None if device.clock is None else device.mark()
@@ -257,7 +257,7 @@ class Steps:
         collectives = state_file.words[COLLECTIVES] if number == self._number else 0
         state_file.update({STEP: number, ORDINAL: max(number, 1), COLLECTIVES: collectives, EXIT: RUNNING})
         self._number, self.updated_at, self._last_failure = number, 0, None
-        self._session.step_began(trace)
+        self._session.background.step_began(trace)
         return trace
 
     def _open(self, root: Span, number: int | None, since: Span | None) -> None:
@@ -293,12 +293,12 @@ class Steps:
         trace.late_at = root.started + self._pace.late_after
         self.trace, self.updated_at, self.due, self._last_failure = trace, 0, False, None
         self._state_file.step_began(number, self._ordinal, clock.nanoseconds())
-        if profiles.is_expected or session.profile_request:
+        if profiles.is_expected or session.background.profile_request:
             profiles.step_began(trace)
         self.skips_detail = trace.lacks_detail = without_detail > 0 and profiles.capture is None
         self.is_bare = trace.lacks_detail and since is None
         self.next_without_detail = without_detail - 1 if trace.lacks_detail and not profiles.is_expected else 0
-        session.step_began(trace)
+        session.background.step_began(trace)
 
     def _take_up_training(self) -> None:
         """Do what a step needs only if it does not simply follow another."""

@@ -243,7 +243,7 @@ class MemoryWatch:
         """Book the trail's readings as our cost. They were taken outside any hook."""
         spent, trail.nanoseconds = trail.nanoseconds, 0
         self._allowance.spend(recorder, spent)
-        recorder.session.charge(spent)
+        recorder.session.background.charge(spent)
 
 
 def _allocator_of(recorder: Recorder) -> Allocator:
